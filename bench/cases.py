@@ -178,5 +178,9 @@ def token_major(x: Tensor) -> Tensor:
     return x[0].transpose(0, 1)
 
 
+def head_major(x: Tensor) -> Tensor:
+    return x.transpose(0, 1)[None]
+
+
 # A forward pass that returns q and k as `[1, H, T, D]`, and v too from a packed leaf.
 Forward: TypeAlias = Callable[[], Sequence[Tensor | None]]

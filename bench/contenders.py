@@ -14,13 +14,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import rope_triton as rt
-from bench.cases import BLOCK_SIZE, CACHE_JOBS, INTERPRETED, MAIN, Forward, Inputs, token_major
+from bench.cases import (
+    BLOCK_SIZE,
+    CACHE_JOBS,
+    INTERPRETED,
+    MAIN,
+    Forward,
+    Inputs,
+    head_major,
+    token_major,
+)
 
 OURS = "rope_triton"
+EPS = 1e-6
 
 
 def ours(x: Inputs, library: ModuleType = rt) -> Forward:
-    norm = rt.QKNorm(x.q_weight, x.k_weight) if x.case.has_norm else None
+    norm = rt.QKNorm(x.q_weight, x.k_weight, EPS) if x.case.has_norm else None
     if x.case.has_backward and x.packed is not None:
         options = {"layout": "bhsd", "num_kv_heads": x.shape.k_heads}
         return functools.partial(library.apply_rope_qkv, x.packed, x.freqs, **options)
@@ -63,7 +73,7 @@ def _in_place(x: Inputs, call: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 
 def _torch_norm(x: Tensor, weight: Tensor) -> Tensor:
-    return F.rms_norm(x, weight.shape, weight, 1e-6)
+    return F.rms_norm(x, weight.shape, weight, EPS)
 
 
 def _chain(
@@ -116,7 +126,7 @@ def liger(x: Inputs) -> Forward | None:
     return _chain(
         x,
         lambda q, k: liger_rotary_pos_emb(q, k, *tables),
-        lambda heads, weight: liger_rms_norm(heads, weight, 1e-6),
+        lambda heads, weight: liger_rms_norm(heads, weight, EPS),
     )
 
 
@@ -135,7 +145,7 @@ def flash_attn(x: Inputs) -> Forward | None:
     def rotate(heads: Tensor) -> Any:
         if x.cu_seqlens is None:
             return apply_rotary_emb(heads.transpose(1, 2), *tables, **options).transpose(1, 2)
-        return apply_rotary_emb(token_major(heads), *tables, **options).transpose(0, 1)[None]
+        return head_major(apply_rotary_emb(token_major(heads), *tables, **options))
 
     if x.case.has_backward or x.case.has_norm or x.cu_seqlens is not None:
         return _chain(x, lambda q, k: (rotate(q), rotate(k)))
@@ -164,6 +174,46 @@ def flashinfer(x: Inputs) -> Forward | None:
     return _chain(x, rotate)
 
 
+def vllm(x: Inputs, fuses: str = "") -> Forward | None:
+    """Its CUDA kernels: one for each step, or the one that fuses "norm", or "all" of them."""
+    if x.case.has_backward or (fuses and x.case.job != "serve"):
+        return None
+    from vllm import _custom_ops as ops
+
+    q_heads, k_heads, head_dim, rotary_dim = x.shape
+    q, k, v = map(token_major, (x.q, x.k, x.v))
+    table = torch.cat(x.tables(), 1)
+    if x.case.job == "forward":
+        return _in_place(x, ops.rotary_embedding, x.positions, q, k, head_dim, table, True)
+    assert x.packed is not None
+    qkv, weights, one = token_major(x.packed).flatten(1), (x.q_weight, x.k_weight), x.freqs[:1]
+    cache_write = x.k_cache, x.v_cache, x.slots, "auto", one, one
+
+    def unfused() -> Sequence[Tensor]:
+        new_q, new_k = q.new_empty(q.shape), k.new_empty(k.shape)
+        ops.rms_norm(new_q, q, x.q_weight, EPS)
+        ops.rms_norm(new_k, k, x.k_weight, EPS)
+        ops.rotary_embedding(x.positions, new_q, new_k, head_dim, table, True)
+        ops.reshape_and_cache_flash(new_k, v, *cache_write)
+        return head_major(new_q), head_major(new_k)
+
+    def norm_fused() -> Sequence[Tensor]:
+        ops.fused_qk_norm_rope(
+            qkv, q_heads, k_heads, k_heads, head_dim, EPS, *weights, table, True, x.positions
+        )
+        ops.reshape_and_cache_flash(k, v, *cache_write)
+        return x.q, x.k
+
+    def all_fused() -> Sequence[Tensor]:
+        new_q, new_k, _ = ops.fused_qknorm_rope_cache(
+            qkv, *weights, table, x.positions, x.slots, x.k_cache, x.v_cache,
+            q_heads, k_heads, head_dim, rotary_dim, EPS,
+        )  # fmt: skip
+        return head_major(new_q.view(q.shape)), head_major(new_k.view(k.shape))
+
+    return {"": unfused, "norm": norm_fused, "all": all_fused}[fuses]
+
+
 def copy(x: Inputs) -> Callable[[], Any]:
     """The ceiling: a plain copy that moves the case's least bytes."""
     source = x.q.new_empty(x.case.least_bytes // 2 // x.q.element_size()).normal_()
@@ -180,8 +230,11 @@ CONTENDERS: dict[str, tuple[Callable[[Inputs], Forward | None], str]] = {
     f"{OURS} (pdl)": (ours_with_pdl, "triton"),
     "torch.compile": (compiled, "transformers"),
     "FlashInfer": (flashinfer, "flashinfer"),
+    "vLLM": (vllm, "vllm"),
+    "vLLM (norm fused)": (functools.partial(vllm, fuses="norm"), "vllm"),
+    "vLLM (all fused)": (functools.partial(vllm, fuses="all"), "vllm"),
 }
-PEERS = ("Liger", "flash-attn", "FlashInfer", "torch.compile")
+PEERS = ("Liger", "flash-attn", "FlashInfer", "vLLM", "torch.compile")
 
 
 def is_installed(name: str) -> bool:

@@ -15,7 +15,15 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "bench" / "results"
-PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "flash-attn", "flashinfer-python")
+PACKAGES = (
+    "torch",
+    "triton",
+    "transformers",
+    "liger-kernel",
+    "flash-attn",
+    "flashinfer-python",
+    "vllm",
+)
 
 
 def gpu_name() -> str | None:

@@ -140,7 +140,7 @@ def _gpu(rows: list[Row]) -> Iterator[Verdict]:
     yield at_least("Speed over Liger, wall time up to 2k tokens", 2, short)
     normed = speedups(["Liger"], lambda case: case.job == "norm" and case.tokens >= 8192)
     yield at_least("Speed over Liger, QK-norm forward and backward", 1.7, normed)
-    chains = speedups(["eager", "Liger", "flash-attn", "FlashInfer"], is_decode)
+    chains = speedups(["eager", "Liger", "flash-attn", "FlashInfer", "vLLM"], is_decode)
     yield at_least("Cache call's speed over the best unfused chain, decode", 2, chains)
     yield at_least(
         "Cache call's speed over torch.compile, decode", 1, speedups(["torch.compile"], is_decode)
