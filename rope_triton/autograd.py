@@ -25,13 +25,6 @@ def unpacked(inputs: Tensors, layout: str, kv_heads: int) -> tuple[Tensors, Tens
     return (q, k, *inputs[2:]), v
 
 
-def rotate_new(inputs: Tensors, settings: Settings, offset: int) -> tuple[Tensor, Tensor | None]:
-    k = inputs[1]
-    outputs = torch.empty_like(inputs[0]), None if k is None else torch.empty_like(k)
-    plans.execute(inputs + outputs, settings, offset)
-    return outputs
-
-
 def remember(ctx: Any, call: Call, outputs: Tensors, kv_heads: int) -> None:
     inputs, settings, offset = call
     keep = gradients.needs_activations(inputs)
@@ -128,7 +121,7 @@ class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: Settings, offset: int, kv_heads: int, *inputs: Any) -> Tensors:
         apart, v = unpacked(inputs, settings[0], kv_heads)
-        q, k = outputs = rotate_new(apart, settings, offset)
+        q, k = outputs = plans.execute_new(apart, settings, offset)
         remember(ctx, (inputs, settings, offset), outputs, kv_heads)
         if kv_heads:
             return q, k, v
@@ -143,25 +136,26 @@ class Rotate(torch.autograd.Function):
 
 
 class RotatePlain(torch.autograd.Function):
-    """The usual call, with the least host time: q and k need gradients, and nothing else does."""
+    """A recent call again, with the least host time: only q and k need gradients."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, q: Tensor, k: Tensor) -> Tensors:
-        inputs, settings, offset = call
-        q, k = outputs = torch.empty_like(q), torch.empty_like(k)
-        plans.execute(inputs + outputs, settings, offset)
+    def forward(ctx: Any, call: tuple[Any, ...], q: Tensor, k: Tensor) -> Tensors:
+        inputs, settings, offset, recent = call
         ctx.save_for_backward(*inputs[2:])
-        ctx.rotation = settings, offset, 0, ((q.shape, q.stride()), (k.shape, k.stride()))
-        return outputs
+        ctx.set_materialize_grads(False)
+        shapes, ctx.allocate = recent.outputs
+        ctx.rotation = settings, offset, 0, shapes
+        return plans.execute_new(*call)
 
     @staticmethod
-    def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> Tensors:
-        settings, offset, _, (q_shape, k_shape) = ctx.rotation
+    def backward(ctx: Any, q_grad: Tensor | None, k_grad: Tensor | None) -> Tensors:
+        settings, offset, _, _ = ctx.rotation
         saved = ctx.saved_tensors
         if not (is_grad_enabled() or is_compiling()):
-            dq, dk = q_grad.new_empty_strided(*q_shape), k_grad.new_empty_strided(*k_shape)
-            tensors = (q_grad, k_grad, *saved, dq, dk, None, None)
-            if plans.replay(tensors, inverted(settings), offset, False):
+            dq, dk = ctx.allocate()
+            tensors, turned_back = (q_grad, k_grad, *saved, dq, dk, None, None), inverted(settings)
+            if recent := plans.recall(tensors, turned_back):
+                recent.plan.run(tensors, turned_back, offset)
                 return None, dq, dk
             del dq, dk, tensors
         return None, *backward(ctx, (None, None, *saved), (q_grad, k_grad), ACTIVATIONS_ONLY)[:2]
@@ -172,13 +166,20 @@ _rotate = super(torch.autograd.Function, Rotate).apply
 _rotate_plain = super(torch.autograd.Function, RotatePlain).apply
 
 
-def rotate_with_grad(inputs: Tensors, settings: Settings, offset: int, kv_heads: int) -> Any:
+def rotate_with_grad(
+    inputs: Tensors,
+    settings: Settings,
+    offset: int,
+    kv_heads: int,
+    recent: plans.Recent | None = None,
+) -> Any:
     q, k = inputs[0], inputs[1]
     if (
-        k is not None
+        recent
+        and k is not None
         and k.requires_grad
         and q.requires_grad
         and not gradients.needs_activations(inputs)
     ):
-        return _rotate_plain((inputs, settings, offset), q, k)
+        return _rotate_plain((inputs, settings, offset, recent), q, k)
     return _rotate(settings, offset, kv_heads, *inputs)

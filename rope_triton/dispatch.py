@@ -29,14 +29,18 @@ def _route(tensors: Tensors) -> int:
 
 def rotate(inputs: Tensors, settings: Settings, offset: int, kv_heads: int = 0) -> Any:
     """New q and k; or q, k and v where the first input is a packed qkv."""
+    if not (kv_heads or is_compiling()) and (recent := plans.recall(inputs, settings, True)):
+        if recent.requires_grad and is_grad_enabled():
+            return autograd.rotate_with_grad(inputs, settings, offset, 0, recent)
+        return plans.execute_new(inputs, settings, offset, recent)
     route = _route(inputs)
     if route == WITH_GRAD:
         return autograd.rotate_with_grad(inputs, settings, offset, kv_heads)
     if route == DIRECT:
         if not kv_heads:
-            return autograd.rotate_new(inputs, settings, offset)
+            return plans.execute_new(inputs, settings, offset)
         inputs, v = autograd.unpacked(inputs, settings[0], kv_heads)
-        return *autograd.rotate_new(inputs, settings, offset), v
+        return *plans.execute_new(inputs, settings, offset), v
 
     options = Options(*settings)
     checks.check_types(Operands(*inputs), options)
@@ -55,7 +59,9 @@ def rotate_(inputs: Tensors, settings: Settings, offset: int) -> tuple[Tensor, T
     if not is_compiling():
         if grad_enabled := is_grad_enabled():
             inplace.check_context(q, k)
-        if plans.replay(inputs, settings, offset, grad_enabled):
+        recent = plans.recall(inputs, settings)
+        if recent and not (recent.requires_grad and grad_enabled):
+            recent.plan.run(inputs, settings, offset)
             return q, k
     route = _route(inputs)
     if route == WITH_GRAD:
@@ -79,13 +85,14 @@ def rotate_(inputs: Tensors, settings: Settings, offset: int) -> tuple[Tensor, T
 
 def serve(tensors: Tensors, settings: Settings, offset: int) -> None:
     """The calls that touch a cache."""
-    if not is_compiling() and plans.replay(tensors, settings, offset, is_grad_enabled()):
-        return
-    if _route(tensors) == DIRECT:
+    recent = None if is_compiling() else plans.recall(tensors, settings)
+    if recent and not (recent.requires_grad and is_grad_enabled()):
+        recent.plan.run(tensors, settings, offset)
+    elif _route(tensors) == DIRECT:
         plans.execute(tensors, settings, offset)
-        return
-    check_inference(tensors, settings)
-    _write_through_op(tensors, settings, offset)
+    else:
+        check_inference(tensors, settings)
+        _write_through_op(tensors, settings, offset)
 
 
 def checked_reference(

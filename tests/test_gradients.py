@@ -260,3 +260,13 @@ def test_repeated_steps_reuse_their_plans(launches):
             (q, k),
         )
     assert len(launches) == 8
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_an_unused_output_leaves_its_input_without_a_gradient_in_every_step(used):
+    inputs, freqs = [randn(3, 2, 8, grad=True) for _ in "qk"], frequencies(8)
+    for _ in range(5):
+        y, seed = rt.apply_rope(*inputs, freqs, layout="thd")[used], randn(3, 2, 8)
+        found = torch.autograd.grad(y, inputs, seed, allow_unused=True)
+        assert found[1 - used] is None
+        assert_rounded(found[used], rotate(seed, -counted(3, freqs)))

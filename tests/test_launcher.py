@@ -4,10 +4,13 @@ import concurrent.futures
 import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
+from triton.backends.nvidia.driver import CudaLauncher
+from triton.runtime import _allocation
 
 import rope_triton as rt
 from bench.recording_driver import TARGETS, forget_everything, recording, stack_bytes
@@ -145,6 +148,26 @@ def test_a_profilers_launch_hook_is_honoured(gpu, monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", print)
     ROPE(*heads(1), layout="thd")
     assert seen
+
+
+@pytest.mark.parametrize("scratch", [0, 64])
+def test_the_bare_launcher_gets_what_tritons_would_pass_it(scratch, monkeypatch):
+    class Launcher(CudaLauncher):
+        def __init__(self):
+            self.launch = lambda *args: received.append(args)
+            self.num_ctas, self.global_scratch_size, self.launch_pdl = 1, scratch, True
+
+        def __getattr__(self, name):
+            return object.__getattribute__(self, name) if name.startswith("__") else 0
+
+    received, launcher, given = [], Launcher(), (1234, (4, 1, 0), None, None, None)
+    monkeypatch.setattr(_allocation, "_allocator", SimpleNamespace(get=lambda: lambda *_: []))
+    with recording("sm_90"):
+        run, constants, takes_tuple = runtime.bare_launcher(launcher, given)
+        launcher(9, 1, 1, 77, *given, 5, 6.0)
+        run(9, 1, 1, 77, *constants, *([(5, 6.0)] if takes_tuple else (5, 6.0)))
+    assert run is (launcher if scratch else launcher.launch)
+    assert received[0] == received[1]
 
 
 def test_tuning_uses_scratch_memory_and_is_remembered(gpu, tuning, launches):

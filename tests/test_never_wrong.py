@@ -14,6 +14,7 @@ from torch.utils.checkpoint import (
 )
 
 import rope_triton as rt
+from rope_triton.launch import plans
 from tests.oracle import (
     DEVICE,
     angles,
@@ -262,13 +263,15 @@ def test_right_or_refuses(call, normed, run, in_place):
 
     torch.manual_seed(1)
     want = run(truth)
-    torch.manual_seed(1)
-    if call is rt.apply_rope or in_place == "right":
-        torch.testing.assert_close(list(run(ours)), list(want), atol=1e-4, rtol=1e-4)
-    else:
-        message = "Use apply_rope" if in_place == "refuses" else "modified by an inplace operation"
-        with pytest.raises(RuntimeError, match=message):
-            run(ours)
+    message = "Use apply_rope" if in_place == "refuses" else "modified by an inplace operation"
+    plans.forget()
+    for _ in range(3):  # a new plan, a known one and a recent one
+        torch.manual_seed(1)
+        if call is rt.apply_rope or in_place == "right":
+            torch.testing.assert_close(list(run(ours)), list(want), atol=1e-4, rtol=1e-4)
+        else:
+            with pytest.raises(RuntimeError, match=message):
+                run(ours)
 
 
 @pytest.mark.parametrize("take", [lambda y: (y[:, :, :4], y[:, :, 4:5]), lambda y: (y[:], None)])

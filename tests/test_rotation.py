@@ -176,6 +176,18 @@ def test_strides(call, view):
     )
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_repeated_calls_return_new_tensors_laid_out_like_their_inputs(inference, backend):
+    storage, freqs, kept = randn(4 + 2 * 3 * 6 * 8), frequencies(8), []
+    for start in (0, 0, 0, 4, 1, 0):  # 1 is misaligned
+        q, k = storage[start:][:288].view(2, 3, 6, 8).transpose(1, 2).split([4, 2], 1)
+        with torch.inference_mode(inference):
+            kept += zip((q, k), rt.apply_rope(q, k, freqs, layout="bhsd"), strict=True)
+    for x, y in kept:
+        assert (y.stride(), y.is_inference()) == (torch.empty_like(x).stride(), inference)
+        assert_rounded(y.transpose(1, 2), rotate(x.transpose(1, 2), counted(3, freqs)))
+
+
 def test_expanded_and_negated_inputs():
     q, freqs = randn(1, 3, 1, 8).expand(2, 3, 4, 8), frequencies(8)
     turns = torch.polar(torch.ones(3, 4, device=DEVICE), counted(3, freqs)[:, 0].float()).conj()

@@ -6,6 +6,7 @@ goes straight to the compiled kernel with a flat list of numbers.
 """
 
 import contextlib
+import copy
 import operator
 import threading
 from collections.abc import Callable, Iterator
@@ -85,7 +86,9 @@ def make_launcher(binding: Binding, ops: Operands) -> Launcher:
     active, device = driver.active, ops.q.device
     index = active.get_current_device()
     compiled = _compile(kernel, binding, index)
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    run, constants, takes_tuple = bare_launcher(
+        compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    )
     current_stream, programs, hooks = (
         active.get_current_stream,
         binding.programs,
@@ -108,18 +111,44 @@ def make_launcher(binding: Binding, ops: Operands) -> Launcher:
     pick = operator.itemgetter(*order)
 
     def launch(tensors: Tensors, values: list[Any], offset: int) -> None:
-        if may_switch and torch.cuda.current_device() != index:
+        if may_switch and torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
                 return launch(tensors, values, offset)
         values += fixed
         values.append(offset)
         stream = current_stream(index)
         if getattr(hook := hooks.launch_enter_hook, "calls", hook):  # a profiler
-            return compiled[programs, 1, 1](*pick(values), stream=stream)  # type: ignore[no-any-return]
-        run(programs, 1, 1, stream, function, metadata, None, None, None, *pick(values))
+            compiled[programs, 1, 1](*pick(values), stream=stream)
+        elif takes_tuple:
+            run(programs, 1, 1, stream, *constants, pick(values))
+        else:
+            run(programs, 1, 1, stream, *constants, *pick(values))
         return None
 
     return launch
+
+
+def bare_launcher(launcher: Any, constants: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], bool]:
+    """The C function inside Triton's launcher, its constants, and if it takes arguments as a tuple.
+
+    The Python around it costs a tenth of a decode call, and what it adds differs in each release.
+    So watch two calls. Unless it adds the very same things to both, keep the launcher as it is.
+    """
+    if not hasattr(launcher, "launch"):
+        return launcher, constants, False
+    calls: list[tuple[Any, ...]] = []
+    watched, marker = copy.copy(launcher), object()
+    watched.launch = lambda *args: calls.append(args)
+    for programs in (2, 3):
+        watched(programs, 1, 1, 0, *constants, marker)
+    first, second = calls
+    if (
+        (first[:4], second[:4]) == ((2, 1, 1, 0), (3, 1, 1, 0))
+        and all(map(operator.is_, first[4:-1], second[4:-1]))
+        and first[-1] in (marker, (marker,))
+    ):
+        return launcher.launch, first[4:-1], first[-1] is not marker
+    return launcher, constants, False
 
 
 def _leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
