@@ -142,12 +142,24 @@ def store_channels(
 
 
 @triton.jit
-def as_copied(x: tl.tensor, heads: Heads, program: Program, i: tl.constexpr) -> tl.tensor:
+def load_scales(heads: Heads, program: Program) -> tuple[tl.tensor, ...]:
+    """The fp8 scale of each of a program's heads."""
+    scales = ()
+    for i in tl.static_range(heads.block):
+        scale = 1.0
+        if heads.copy_scale is not None:
+            head, exists = find_head(heads, program, i)
+            scale = tl.load(element(heads.copy_scale, head), exists, other=1.0)
+        scales += (scale,)
+    return scales
+
+
+@triton.jit
+def as_copied(x: tl.tensor, heads: Heads, scale: tl.tensor) -> tl.tensor:
     """What the copy stores: x as the tensor itself holds it, over the fp8 scale."""
     x = x.to(heads.source.base.dtype.element_ty)
     if heads.copy_scale is not None:
-        head, exists = find_head(heads, program, i)
-        x = tl.div_rn(x.to(tl.float32), tl.load(element(heads.copy_scale, head), exists, other=1.0))
+        x = tl.div_rn(x.to(tl.float32), scale)
     return x
 
 
@@ -172,7 +184,7 @@ def store_whole(
     channel = tl.arange(0, triton.next_power_of_2(heads.size))[None, :]
     for i in tl.static_range(heads.block):
         rows = rows_of(tensor, selection, heads, program, i)
-        store(rows, channel, channel < heads.size, as_copied(loaded[i], heads, program, i))
+        store(rows, channel, channel < heads.size, loaded[i])
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from rope_triton.kernels.channels import (
     Selection,
     as_copied,
     load_heads,
+    load_scales,
     load_whole,
     pass_padding,
     rows_of,
@@ -22,7 +23,7 @@ from rope_triton.kernels.channels import (
 )
 from rope_triton.kernels.norm import load_weight, times, to_unit_rms, widened
 from rope_triton.kernels.positions import find_positions
-from rope_triton.kernels.tokens import Program, Tokens, find_program, find_slots, find_tokens
+from rope_triton.kernels.tokens import Program, find_program, find_slots, find_tokens
 
 
 @triton.jit
@@ -50,16 +51,20 @@ def rope_forward(
         if pages.holds_source:
             own = Selection(slots.block, slots.row, 0, slots.usable)
 
-    # Load first, so that the angles are computed while the activations are on their way.
-    loaded = ()
+    # Load everything first. A load after a store would wait for memory a second time, and the
+    # angles are computed while the activations are on their way.
+    loaded, weights, scales = (), (), ()
     for t in tl.static_range(turning):
         loaded += (
             load_heads(
                 tensors[t].source, own, tensors[t], program, rotation, rotation.reads_adjacent
             ),
         )
+        weights += (() if norm is None else load_weight(tensors[t], norm, rotation, tokens),)
     if has_v:
         values = load_whole(tensors[turning].source, present, tensors[turning], program)
+    for t in tl.static_range(turning + has_v):
+        scales += (load_scales(tensors[t], program),)
 
     position, known = find_positions(batch, positions, rotation, tokens)
     cached = own
@@ -72,39 +77,44 @@ def rope_forward(
 
     for t in tl.static_range(turning):
         copies = cached if tensors[t].copy_is_paged else own
-        finish_heads(loaded[t], cos, sin, tensors[t], own, copies, program, tokens, rotation, norm)
+        finish_heads(
+            loaded[t], weights[t], scales[t], cos, sin,
+            tensors[t], own, copies, program, rotation, norm,
+        )  # fmt: skip
         if tensors[t].target is not None and batch.cu_seqlens is not None:
             pass_padding(tensors[t].source, tensors[t], program, tokens)
     if has_v:
         if pages is None:
             store_whole(values, tensors[turning].target, present, tensors[turning], program)
         else:
-            store_whole(values, tensors[turning].copy, cached, tensors[turning], program)
+            copied = ()
+            for i in tl.static_range(len(values)):
+                copied += (as_copied(values[i], tensors[turning], scales[turning][i]),)
+            store_whole(copied, tensors[turning].copy, cached, tensors[turning], program)
 
 
 @triton.jit
 def finish_heads(
     loaded: tl.tuple,
+    weight: tl.tuple,
+    scales: tl.tuple,
     cos: tl.tensor,
     sin: tl.tensor,
     heads: Heads,
     own: Selection,
     copies: Selection,
     program: Program,
-    tokens: Tokens,
     rotation: Rotation,
     norm: Norm | None,
 ) -> None:
-    if norm is not None:
-        weight = load_weight(heads, norm, rotation, tokens)
     for i in tl.static_range(heads.block):
         x = Channels(*loaded[i])
         if norm is not None:
-            x = times(to_unit_rms(widened(x), norm.eps, heads.size, True)[0], weight)
+            x = times(to_unit_rms(widened(x), norm.eps, heads.size, True)[0], Channels(*weight))
         first, second = turn(x.first.to(tl.float32), x.second.to(tl.float32), cos, sin)
         y = Channels(first, second, x.rest)
         if heads.copy is not None:
-            store_copy(y, copies, heads, program, i, rotation)
+            store_copy(y, scales[i], copies, heads, program, i, rotation)
         if heads.target is None and norm is None:
             y = Channels(first, second, ())  # the rest is there already
         rows = rows_of(
@@ -116,6 +126,7 @@ def finish_heads(
 @triton.jit
 def store_copy(
     y: Channels,
+    scale: tl.tensor,
     copies: Selection,
     heads: Heads,
     program: Program,
@@ -124,8 +135,8 @@ def store_copy(
 ) -> None:
     rest = ()
     for chunk in tl.static_range(len(y.rest)):
-        rest += (as_copied(y.rest[chunk], heads, program, i),)
-    first, second = as_copied(y.first, heads, program, i), as_copied(y.second, heads, program, i)
+        rest += (as_copied(y.rest[chunk], heads, scale),)
+    first, second = as_copied(y.first, heads, scale), as_copied(y.second, heads, scale)
     rows = rows_of(heads.copy, copies, heads, program, i)
     store_channels(
         rows, Channels(first, second, rest), rotation, heads.size, rotation.writes_adjacent
