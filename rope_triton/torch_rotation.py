@@ -1,11 +1,11 @@
 """The rotation in plain PyTorch: differentiable to any order, and free of host syncs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rope_triton import layouts, modes
+from rope_triton import layouts
 from rope_triton.call import Operands, Options
 
 # On a CPU, a piece of this many elements keeps its fp32 temporaries in the cache.
@@ -16,8 +16,8 @@ THREADED_ELEMENTS = 2**17  # from here on, the order of memory matters more than
 class Angles(NamedTuple):
     """The first three are in the call's layout, and broadcast against q and k."""
 
-    cos: Tensor  # fp32 and scaled, for both halves; a row of frequencies stands for its heads
-    sin: Tensor  # negated for the first half
+    cos: Tensor  # fp32 and scaled, for each pair; a row of frequencies stands for its heads
+    sin: Tensor
     live: Tensor | None  # inside a sequence
     known: Tensor | None  # [batch or 1, row, 1]: inside the table
 
@@ -70,6 +70,7 @@ def find_angles(ops: Operands, options: Options, offset: int) -> Angles:
     known = None
     if ops.sin is None:
         angle = position * (ops.freqs.cpu() if ops.q.is_mps else ops.freqs)
+        angle = layouts.from_bshd(angle, options.layout)
         cos, sin = angle.cos(), angle.sin()
     elif ops.sin.ndim == 3:
         cos, sin = ops.freqs.unsqueeze(2), ops.sin.unsqueeze(2)
@@ -83,19 +84,36 @@ def find_angles(ops: Operands, options: Options, offset: int) -> Angles:
             ).masked_fill(unknown.unsqueeze(-1), torch.nan)
             for table in (ops.freqs, ops.sin)
         )
+    if ops.sin is not None:
+        cos, sin = layouts.from_bshd(cos, options.layout), layouts.from_bshd(sin, options.layout)
     cos, sin = cos.float(), sin.float()
     if ops.q.is_mps:
         cos, sin = cos.to(ops.q.device), sin.to(ops.q.device)
     if options.scale != 1:
         cos, sin = cos * options.scale, sin * options.scale
-    signed = (sin, -sin) if options.inverse else (-sin, sin)
-    both = layouts.from_bshd(torch.cat((cos, cos, *signed), -1), options.layout)
-    cos, sin = both.chunk(2, -1)
+    if options.inverse:
+        sin = -sin
     return Angles(cos, sin, None if live is None else live[:, None, None], known)
 
 
-def rotate_heads(x: Tensor, weight: Tensor | None, angles: Angles, options: Options) -> Tensor:
-    """x, normed and rotated into a new tensor, which may still be in fp32."""
+def _turn(halves: Tensor, cos: Tensor, sin: Tensor, in_place: bool) -> Tensor:
+    first, second = halves.chunk(2, -1)
+    first_out, second_out = (first, second) if in_place else (None, None)
+    crossed = first * sin
+    first = torch.addcmul(
+        torch.mul(first, cos, out=first_out), second, sin, value=-1, out=first_out
+    )
+    second = torch.addcmul(crossed, second, cos, out=second_out)
+    return halves if in_place else torch.cat((first, second), -1)
+
+
+def rotate_heads(
+    x: Tensor, weight: Tensor | None, angles: Angles, options: Options, watched: bool = True
+) -> Tensor:
+    """x, normed and rotated into a new tensor, which may still be in fp32.
+
+    Unless autograd or a transform has it `watched`, 16-bit values turn inside their fp32 copy.
+    """
     cos, sin, live, _ = angles
     shape, heads = cos.shape, options.layout.find("h")
     # Padding may hold NaN, which must not reach the parameters' gradients.
@@ -108,15 +126,14 @@ def rotate_heads(x: Tensor, weight: Tensor | None, angles: Angles, options: Opti
         group = x.shape[heads] // shape[heads]
         cos, sin = (t.repeat_interleave(group, heads) for t in (cos, sin))
 
-    start, width = options.rotary_start, shape[-1]
+    start, width = options.rotary_start, 2 * shape[-1]
     partial = width < x.shape[-1]
     reads_adjacent, writes_adjacent = options.adjacent
-    halves = (y[..., start : start + width] if partial else y).float()
+    span = y[..., start : start + width] if partial else y
+    halves = span.float()
     if reads_adjacent:
         halves = torch.cat((halves[..., 0::2], halves[..., 1::2]), -1)
-    # In place spares a temporary, but vmap cannot batch it.
-    add_product: Any = torch.addcmul if modes.transforms_active() else Tensor.addcmul_
-    turned: Tensor = add_product(halves * cos, halves.roll(width // 2, -1), sin)
+    turned = _turn(halves, cos, sin, in_place=not watched and halves is not span)
     if writes_adjacent:
         turned = torch.stack(turned.chunk(2, -1), -1).reshape(turned.shape)
     if partial:
@@ -153,4 +170,4 @@ def rotate_into(
                     )
                     rotate_into(own_target, own_x, weight, Angles(*own, None), options)  # type: ignore[arg-type, call-arg]
                 return
-    target.copy_(rotate_heads(x, weight, angles, options))
+    target.copy_(rotate_heads(x, weight, angles, options, watched=False))
