@@ -35,12 +35,14 @@ def commands(output: Path) -> dict[str, list[str]]:
             "compute-sanitizer",
             "--tool",
             tool,
+            "--target-processes",
+            "all",
             "--error-exitcode",
             "1",
             "--kernel-name",
             "kns=rope_",
         ]
-        return [*(prefix if machine.gpu_name() else []), *PYTEST, *SANITIZED]
+        return [*(prefix if machine.gpu_name() else []), *PYTEST, *PARALLEL, *SANITIZED]
 
     return {
         "kernel-tests": [*PYTEST, *PARALLEL, *KERNEL_TESTS],

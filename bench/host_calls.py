@@ -51,6 +51,37 @@ def with_changing_offset(x: Inputs) -> Call:
     return lambda: rt.apply_rope_(x.q, x.k, x.freqs, layout="bhsd", offset=next(offsets))
 
 
+class Idle(torch.autograd.Function):
+    """The floor: what autograd costs around a Function that does nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return q.detach(), k.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return grads
+
+
+def after_idle(build: Callable[[Inputs], Call]) -> Callable[[Inputs], Call]:
+    """A leaf cannot be overwritten, so each call takes q and k from another Function."""
+
+    def build_both(x: Inputs) -> Call:
+        call, leaves = build(x), (x.q, x.k)
+
+        def both() -> Any:
+            x.q, x.k = Idle.apply(*leaves)
+            return call()
+
+        return both
+
+    return build_both
+
+
+def in_place(x: Inputs) -> Call:
+    return lambda: rt.apply_rope_(x.q, x.k, x.freqs, layout="bhsd")
+
+
 def bound(
     call: Callable[..., Any], arguments: Callable[[Inputs], tuple[Any, ...]]
 ) -> Callable[[Inputs], Call]:
@@ -116,7 +147,9 @@ TRAINING: dict[str, Callable[[Inputs], Any]] = {
     "Rope": lambda x: lambda: x.rope(x.q, x.k, layout="bhsd"),
     "patch": through_patch,
     "compiled Rope": through_compile,
+    "a Function that does nothing": lambda x: lambda: Idle.apply(x.q, x.k),
 }
+IN_PLACE_TRAINING = {"Liger": after_idle(through_liger), "apply_rope_": after_idle(in_place)}
 CHAINS: dict[str, Callable[[Inputs], Any]] = {
     "Liger": contenders.liger,
     contenders.OURS: contenders.ours,
@@ -124,6 +157,7 @@ CHAINS: dict[str, Callable[[Inputs], Any]] = {
 GROUPS = {
     "decode": (Case("forward", MAIN, "projection", 1), DECODE),
     "forward and backward": (Case("train", MAIN, "projection", 16), TRAINING),
+    "in place, forward and backward": (Case("train", MAIN, "projection", 16), IN_PLACE_TRAINING),
     "with QK-norm, forward and backward": (Case("norm", MAIN, "projection", 16), CHAINS),
     "norm, RoPE and cache write": (Case("serve", MAIN, "packed", 1), CHAINS),
 }

@@ -38,8 +38,11 @@ def test_host(benchmark: Any, group: str, name: str, repeat: int) -> None:
 
 @pytest.mark.parametrize("name", [OURS, "eager"])
 @pytest.mark.parametrize("tokens", [1, 16, 256, 2048, 8192])
-def test_cpu(benchmark: Any, monkeypatch: pytest.MonkeyPatch, name: str, tokens: int) -> None:
+@pytest.mark.parametrize("repeat", PASSES)
+def test_cpu(
+    benchmark: Any, monkeypatch: pytest.MonkeyPatch, name: str, tokens: int, repeat: int
+) -> None:
     monkeypatch.setenv("ROPE_TRITON_BACKEND", "reference")
     benchmark.extra_info.update(group="cpu", contender=name, tokens=tokens)
-    rounds = max(4, min(2000, 16_384 // tokens))
+    rounds = max(3, min(1000, 8192 // tokens))
     benchmark.pedantic(host_calls.cpu_call(name, tokens), rounds=rounds, warmup_rounds=1)

@@ -15,7 +15,7 @@ from bench.rows import Row, attempt
 
 # Rivals round their tables and each product to bf16; a wrong rotation is off by about 1.
 MOST_ERROR = 0.02
-GRAPH_BYTES, MOST_GRAPH_CALLS = 2**30, 16
+GRAPH_BYTES, MOST_GRAPH_CALLS = 2**30, 32
 
 
 def whole_call(forward: Forward, x: Inputs) -> Callable[[], Any]:
