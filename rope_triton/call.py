@@ -69,6 +69,8 @@ class Operands(NamedTuple):
 
 
 WRITTEN_IN_PLACE = ("q", "k", "k_cache", "v_cache", "q_fp8")
+# The kernels read these an element at a time, so no plan depends on their alignment.
+READ_SINGLY = ("positions", "offsets", "cu_seqlens", "slots", "k_scale", "v_scale", "q_scale")
 INPUT_COUNT = Operands._fields.index("q_out")
 SERVING_COUNT = Operands._fields.index("q_grad")
 

@@ -76,8 +76,6 @@ def rotate_(inputs: Tensors, settings: Settings, offset: int) -> tuple[Tensor, T
         if modes.needs_grad(inputs):
             inplace.refuse("they are DTensors that need gradients")
         sharding.rotate(rotate_, inputs, Options(*settings), offset, in_place=True)
-    elif modes.needs_grad(inputs):
-        inplace.overwrite(inputs, lambda kept: rotate(kept, settings, offset))
     else:
         _write_through_op(inputs, settings, offset)
     return q, k

@@ -25,9 +25,9 @@ def refuse(reason: str, advice: str = "apply_rope") -> NoReturn:
 
 def check_context(q: Tensor, k: Tensor | None) -> None:
     """With autograd on, refuse where a write could escape its version checks."""
-    if modes.saved_tensor_hooks_active():
+    if modes.saved_tensor_hooks() is not None:
         refuse("activation checkpointing or saved-tensor hooks turn autograd's checks off")
-    if modes.inside_backward() and not (q.requires_grad and (k is None or k.requires_grad)):
+    if modes.backward_pass_id() >= 0 and not (q.requires_grad and (k is None or k.requires_grad)):
         refuse("a checkpoint is recomputing, and may have rotated the same frozen tensor before")
 
 

@@ -1,5 +1,7 @@
 """Which of PyTorch's machinery is watching a call. Its private probes are gathered here."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -11,9 +13,10 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _functorch_is_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_is_tracing = torch._C._is_tracing
-_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-_graph_task = torch._C._current_graph_task_id
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+# Every in-place call asks these two, so no Python wraps them.
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+backward_pass_id = torch._C._current_graph_task_id  # -1 outside one
 
 
 def any_active() -> bool:
@@ -45,14 +48,6 @@ def is_batched_gradient(grad: Tensor | None) -> bool:
 
 def needs_grad(tensors: Tensors) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
-def saved_tensor_hooks_active() -> bool:
-    return _top_hooks(True) is not None
-
-
-def inside_backward() -> bool:
-    return _graph_task() != -1
 
 
 def is_restricted_view(x: Tensor) -> bool:

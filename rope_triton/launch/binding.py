@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rope_triton import layouts
-from rope_triton.call import Operands, Options
+from rope_triton.call import READ_SINGLY, Operands, Options
 from rope_triton.kernels.arguments import (
     AXIS_MASK_BITS,
     Batch,
@@ -86,6 +86,7 @@ def _vectors(ops: Operands, field: str | None, rank: int, layout: str = "") -> S
     """A tensor that is read in vectors along its last dimension, as wide as alignment allows."""
     if field is None or (tensor := getattr(ops, field)) is None:
         return None
+    assert field not in READ_SINGLY
     if layout:
         steps = _steps(layouts.sizes(tensor, layout), layouts.strides(tensor, layout))
     else:

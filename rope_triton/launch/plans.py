@@ -16,7 +16,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from rope_triton import checks, modes, torch_backend, writes
-from rope_triton.call import Operands, Options, Settings, Tensors
+from rope_triton.call import READ_SINGLY, Operands, Options, Settings, Tensors
 from rope_triton.launch import backend, outputs, tiles
 from rope_triton.launch.placeholders import Launcher
 
@@ -27,9 +27,6 @@ MOST_RECENT = 4  # for each set of options
 _environment = os.environ._data  # type: ignore[attr-defined]
 _BACKEND_KEY = os.environ.encodekey(backend.VARIABLE)
 _increment_version = torch._C._increment_version
-_address_of = torch.Tensor.data_ptr
-# Read an element at a time, so their alignment is not compiled in.
-_INDEX_FIELDS = ("positions", "offsets", "cu_seqlens", "slots", "k_scale", "v_scale", "q_scale")
 
 
 @dataclass(slots=True)
@@ -39,11 +36,10 @@ class Plan:
     most_offset: int
     neighbours: list[writes.Neighbours]
     written: Callable[[Tensors], Any] | None
-    present: Callable[[Tensors], Tensors]
-    aligned: list[int]  # among those that are present: empty unless they all start on 16 bytes
+    aligned: list[int]  # of the operands that are present; empty unless they all start on 16 bytes
 
     def run(self, tensors: Tensors, settings: Settings, offset: int) -> None:
-        addresses = [*map(_address_of, self.present(tensors))]
+        addresses = [x.data_ptr() for x in tensors if x is not None]
         for i in self.aligned:
             if addresses[i] & 15:  # the one thing that the guards do not compare
                 return _look_up(tensors, settings)[0].run(tensors, settings, offset)
@@ -157,7 +153,7 @@ def _make_plan(key: tuple[Any, ...], ops: Operands, options: Options) -> Plan:
     neighbours = writes.find_neighbours(ops)
     launch, final = _choose_launcher(ops, options)
     fields = [field for field, x in zip(ops._fields, ops, strict=True) if x is not None]
-    vectors = [i for i, field in enumerate(fields) if field not in _INDEX_FIELDS]
+    vectors = [i for i, field in enumerate(fields) if field not in READ_SINGLY]
     is_aligned = not any(getattr(ops, fields[i]).data_ptr() & 15 for i in vectors)
     written = [Operands._fields.index(field) for field in ops.written]
     plan = Plan(
@@ -166,7 +162,6 @@ def _make_plan(key: tuple[Any, ...], ops: Operands, options: Options) -> Plan:
         neighbours,
         # `itemgetter` gives a tuple only for two or more.
         operator.itemgetter(*(written if len(written) > 1 else [slice(1)])) if written else None,
-        operator.itemgetter(*map(Operands._fields.index, fields)),
         vectors if is_aligned else [],
     )
     if final:
