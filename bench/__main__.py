@@ -30,17 +30,17 @@ class Stage(NamedTuple):
 
 def stages() -> list[Stage]:
     gpu = machine.gpu_name() is not None
-    device, weights = {} if gpu else INTERPRETED, {OURS: 12, "torch.compile": 5}
+    device, weights = {} if gpu else INTERPRETED, {OURS: 12, "torch.compile": 8}
     return [
         *(
-            Stage("kernels", name, weights.get(name, 2), device)
+            Stage("kernels", name, weights.get(name, 4), device)
             for name in CONTENDERS
             if is_installed(name)
         ),
-        Stage("host", None, 4 if gpu else 12, {} if gpu else COMPILED_ON_CPU),
-        Stage("models", None, 2, device),
-        Stage("counts", None, 2 if gpu else 4, COMPILED_ON_CPU | NO_GPU),
-        Stage("traffic", None, 2 if gpu else 4, INTERPRETED | NO_GPU),
+        Stage("host", None, 12, {} if gpu else COMPILED_ON_CPU),
+        Stage("models", None, 4, device),
+        Stage("counts", None, 4, COMPILED_ON_CPU | NO_GPU),
+        Stage("traffic", None, 4, INTERPRETED | NO_GPU),
     ]
 
 

@@ -78,6 +78,9 @@ def rotate_(inputs: Tensors, settings: Settings, offset: int) -> tuple[Tensor, T
         sharding.rotate(rotate_, inputs, Options(*settings), offset, in_place=True)
     else:
         _write_through_op(inputs, settings, offset)
+        if is_compiling() and modes.needs_grad(inputs):
+            # Dynamo would go on taking a frozen q or k for frozen, though it now has a gradient.
+            return q.view_as(q), None if k is None else k.view_as(k)
     return q, k
 
 

@@ -12,6 +12,8 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _functorch_is_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_key = torch._C._dispatch_tls_is_dispatch_key_included
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _jit_is_tracing = torch._C._is_tracing
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 # Every in-place call asks these two, so no Python wraps them.
@@ -21,12 +23,17 @@ backward_pass_id = torch._C._current_graph_task_id  # -1 outside one
 
 def any_active() -> bool:
     """Whether a launch on raw pointers might go behind the back of a transform or a tracer."""
-    return bool(
-        _dispatch_modes()
+    return (
+        hidden_from_guards()
         or _functorch_is_active()
-        or forward_ad._current_level >= 0
         or _jit_is_tracing()
+        or _has_key(_PRE_DISPATCH)
     )
+
+
+def hidden_from_guards() -> bool:
+    """The part of `any_active` that `TensorGuards` can miss, selective checkpointing included."""
+    return _dispatch_modes() > 0 or forward_ad._current_level >= 0
 
 
 def transforms_active() -> bool:

@@ -8,6 +8,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+torch.backends.cudnn.allow_tf32 = False  # vision towers are compared in fp32
 TILE_CACHE = tempfile.TemporaryDirectory()
 os.environ["ROPE_TRITON_CACHE_DIR"] = TILE_CACHE.name
 os.environ["ROPE_TRITON_AUTOTUNE"] = "0"  # the tuner's own tests turn it on

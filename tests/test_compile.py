@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -228,3 +229,26 @@ def test_compiled_autograd_after_an_eager_forward(kind, normed, launches):
     torch.testing.assert_close(
         [p.grad for p in layer.parameters()], with_gradients(layer, layer, x)[1]
     )
+
+
+def test_a_frozen_input_gains_a_gradient_from_learned_frequencies():
+    def step(q, k, freqs):
+        q, k = rt.apply_rope_(q * 2, k * 2, freqs, layout="thd")
+        return sum(x.sin().sum() * (3 if x.requires_grad else 1) for x in (q, k))
+
+    inputs = randn(3, 2, 8), randn(3, 1, 8), frequencies(8).requires_grad_()
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    got, want = (torch.autograd.grad(run(*inputs), inputs[2]) for run in (compiled, step))
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+@pytest.mark.parametrize("call", [rt.apply_rope, rt.apply_rope_])
+def test_a_trace_after_eager_calls_holds_the_rotation(call, pre_dispatch):
+    def step(q, freqs):
+        return call(q * 2, None, freqs, layout="thd")[0]
+
+    q, freqs = randn(3, 2, 8), frequencies(8)
+    for _ in range(3):
+        want = step(q, freqs)
+    assert_same_bits(make_fx(step, pre_dispatch=pre_dispatch)(q + 1, freqs)(q, freqs), want)

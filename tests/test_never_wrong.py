@@ -315,3 +315,23 @@ def test_second_derivatives_reach_learned_inputs():
             (*first, *torch.autograd.grad(loss(*first), (q, freqs, weight), retain_graph=True))
         )
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+def test_selective_checkpointing_among_plain_layers():
+    """The plain layers leave a recent plan, which the recomputation must not take."""
+    inputs, freqs = [randn(3, 2, 8, grad=True) for _ in "qk"], frequencies(8)
+    saved = [torch.ops.rope_triton.rotate.default]
+    policy = functools.partial(create_selective_checkpoint_contexts, saved)
+
+    def layer(q, k, **options):
+        return [x.sin() for x in rt.apply_rope(q + 1, k + 1, freqs, layout="thd", **options)]
+
+    def region(q, k):
+        return layer(*layer(q, k), pairing="interleaved")
+
+    def gradients(first):
+        plans.forget()
+        return torch.autograd.grad(sum(layer(*layer(*layer(*first(*inputs))))).sum(), inputs)
+
+    selective = functools.partial(checkpoint, region, use_reentrant=False, context_fn=policy)
+    torch.testing.assert_close(gradients(selective), gradients(region), rtol=0, atol=0)

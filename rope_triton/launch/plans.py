@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
-from torch.autograd import forward_ad
 
 from rope_triton import checks, modes, torch_backend, writes
 from rope_triton.call import READ_SINGLY, Operands, Options, Settings, Tensors
@@ -58,7 +57,7 @@ class Plan:
 @dataclass(slots=True)
 class Recent:
     # Compares types, dtypes, devices, shapes, strides, `requires_grad`, and the dispatch keys of
-    # both the tensors and the thread, which cover dispatch modes, tracing and `torch.func`.
+    # both the tensors and the thread, which cover tracing and `torch.func`.
     matches: Callable[..., bool]
     given: Callable[[Tensors], Tensors]
     requires_grad: bool
@@ -80,7 +79,7 @@ def recall(tensors: Tensors, settings: Settings, allocates: bool = False) -> Rec
         return None
     for recent in candidates:
         if recent.matches(*recent.given(tensors)):
-            return recent if forward_ad._current_level < 0 else None
+            return None if modes.hidden_from_guards() else recent
     return None
 
 
