@@ -3,6 +3,7 @@
 import concurrent.futures
 import itertools
 import json
+import multiprocessing
 import re
 from types import SimpleNamespace
 
@@ -68,12 +69,25 @@ def test_every_tile_compiles_without_spills(target, tile, use_tile):
     with recording(target) as gpu:
         use_tile(tile)
         ROPE(*heads(2, 64), layout="bshd", inplace=True)
-        serve(torch.float8_e5m2)
+        serve(torch.bfloat16 if target == "sm_80" else torch.float8_e5m2)
         assert len(gpu.launches) == 2
         assert [stack_bytes(kernel) for kernel in gpu.kernels] == [0, 0]
         if tile.threads > 32:
             assert store_widths(gpu.kernels[0]) <= {".v4.b32", ".v2.b64", "dwordx4"}
             assert gpu.kernels[0].metadata.shared == 0
+
+
+def fp8_spills_on_sm_80():
+    with recording("sm_80") as gpu:
+        for tokens in (1, 256, 2048):
+            serve(torch.float8_e5m2, tokens)
+        return [stack_bytes(kernel) for kernel in gpu.kernels]
+
+
+def test_fp8_compiles_without_spills_on_sm_80():
+    # Triton 3.6 keeps the fp8 conversions of the first target that a process compiles them for.
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(fp8_spills_on_sm_80).result() == [0, 0, 0]
 
 
 @pytest.mark.parametrize("target", TARGETS)
