@@ -39,6 +39,7 @@ def stages() -> list[Stage]:
         ),
         Stage("host", None, 12, {} if gpu else COMPILED_ON_CPU),
         Stage("models", None, 4, device),
+        Stage("tiles", None, 8, device),
         Stage("counts", None, 4, COMPILED_ON_CPU | NO_GPU),
         Stage("traffic", None, 4, INTERPRETED | NO_GPU),
     ]

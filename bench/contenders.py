@@ -159,7 +159,7 @@ def flash_attn(x: Inputs) -> Forward | None:
 def flashinfer(x: Inputs) -> Forward | None:
     from flashinfer.rope import apply_rope_pos_ids_inplace
 
-    if x.case.has_backward:
+    if x.case.has_backward or not x.q.is_cuda:
         return None
     arguments = x.positions.int(), x.shape.rotary_dim
     if not x.case.has_norm:
@@ -176,7 +176,7 @@ def flashinfer(x: Inputs) -> Forward | None:
 
 def vllm(x: Inputs, fuses: str = "") -> Forward | None:
     """Its CUDA kernels: one for each step, or the one that fuses "norm", or "all" of them."""
-    if x.case.has_backward or (fuses and x.case.job != "serve"):
+    if x.case.has_backward or (fuses and x.case.job != "serve") or not x.q.is_cuda:
         return None
     from vllm import _custom_ops as ops
 

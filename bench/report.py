@@ -49,14 +49,16 @@ def markdown(run: dict[str, Any]) -> str:
             if row["stage"] == stage and "failed" not in row
         ]
 
-    def side_by_side(key: str) -> list[Row]:
+    def side_by_side(key: str, column: str = "contender") -> list[Row]:
         return [
-            case._asdict() | found for case, found in sorted(targets.by_case(rows, key).items())
+            case._asdict() | found
+            for case, found in sorted(targets.by_case(rows, key, column).items())
         ]
 
     sections = {
         "Kernel time, microseconds": side_by_side("kernel_us"),
         "Wall time a call, microseconds": side_by_side("wall_us"),
+        "Kernel time by tile (heads x threads), microseconds": side_by_side("kernel_us", "tile"),
         "Whole models": plain("models"),
         "Host time and the CPU backend, microseconds": plain("host"),
         "Launches and bytes, counted in the interpreter": plain("traffic"),

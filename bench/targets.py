@@ -35,13 +35,13 @@ def at_least(measure: str, target: float, values: Values) -> Verdict:
     return Verdict(measure, target, False, *(min(values) if values else (None, "")))
 
 
-def by_case(rows: list[Row], key: str) -> dict[Case, dict[str, float]]:
+def by_case(rows: list[Row], key: str, column: str = "contender") -> dict[Case, dict[str, float]]:
     table: dict[Case, dict[str, float]] = {}
     for row in rows:
-        if row["stage"] == "kernels" and key in row:
-            table.setdefault(Case(*(row[name] for name in Case._fields)), {})[row["contender"]] = (
-                row[key]
-            )
+        if key in row and column in row:
+            table.setdefault(Case(*(row[name] for name in Case._fields)), {})[row[column]] = row[
+                key
+            ]
     return table
 
 
@@ -142,6 +142,8 @@ def _gpu(rows: list[Row]) -> Iterator[Verdict]:
     yield at_least("Speed over Liger, QK-norm forward and backward", 1.7, normed)
     chains = speedups(["eager", "Liger", "flash-attn", "FlashInfer", "vLLM"], is_decode)
     yield at_least("Cache call's speed over the best unfused chain, decode", 2, chains)
+    fused = speedups(["vLLM (norm fused)", "vLLM (all fused)"], is_decode)
+    yield at_least("Cache call's speed over vLLM's fused kernels, decode", 1, fused)
     yield at_least(
         "Cache call's speed over torch.compile, decode", 1, speedups(["torch.compile"], is_decode)
     )

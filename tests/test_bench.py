@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
-from bench import contenders, kernels, machine, report, targets
+from bench import contenders, kernels, machine, report, targets, tiles
 from bench.cases import MAIN, Case, all_cases
 from bench.rows import attempt
+from rope_triton.launch import plans
 
 SMALL = Case("forward", MAIN, "packed", 3)
 
@@ -29,6 +30,13 @@ def test_the_cases_without_rivals(job, launches):
     assert kernels.measure("eager", SMALL._replace(job=job)) is None
     assert kernels.measure(contenders.OURS, SMALL._replace(job=job))["error"] < 0.01
     assert launches
+
+
+def test_the_tile_table_launches_the_tile_that_it_names(launches):
+    for tile in tiles.TILES[:2]:
+        assert tiles.measure(SMALL, tile)["error"] < 0.01
+        assert launches[-1].threads == tile.threads
+    plans.forget()
 
 
 def test_a_crash_or_a_hang_is_reported(tmp_path):
@@ -59,11 +67,13 @@ def test_the_report_of_a_gpu_run_names_the_worst_gap(tmp_path):
         for case in all_cases()
         for name, time in times.items()
     ]
+    rows.append({"stage": "tiles", "tile": "3 x 128", **SMALL._asdict(), "kernel_us": 1.0})
     run = {"gpu": "made up", "cpu": "made up", "versions": {}, "rows": rows}
     worst = {verdict.measure: verdict.worst for verdict in targets.verdicts(rows)}
     assert worst["Share of a copy's bandwidth, from 8k tokens"] == pytest.approx(0.98)
     assert worst["Speed over the fastest peer, from 8k tokens"] == pytest.approx(1.1)
     assert worst["Instructions a pair"] is None
     assert "Worst gap: Speed over eager transformers" in report.markdown(run)
+    assert "3 x 128" in report.markdown(run)
     report.plot(run, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

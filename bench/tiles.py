@@ -1,0 +1,35 @@
+"""Time each tile beside the default one, so that the tuner's buckets can be set from the table."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from unittest import mock
+
+from bench import kernels
+from bench.cases import DEVICE, MAIN, Case
+from bench.contenders import OURS
+from bench.rows import Row, attempt
+from rope_triton.launch import plans, tiles, tuner
+from rope_triton.launch.tiles import Tile
+
+TILES = sorted({tile for bucket in tiles.BUCKETS for tile in bucket.tiles})
+CASES = [
+    *(Case("forward", MAIN, "projection", tokens) for tokens in (8192, 512, 32, 1)),
+    *(Case("serve", MAIN, "packed", tokens) for tokens in (8192, 512, 32, 1)),
+    Case("forward", MAIN, "bhsd", 8192),
+]
+
+
+def measure(case: Case, tile: Tile | None) -> Row | None:
+    plans.forget()
+    choose = tuner.choose_tile if tile is None else lambda *_: (tile, True)
+    with mock.patch.object(tuner, "choose_tile", choose):
+        return kernels.measure(OURS, case)
+
+
+def run() -> Iterator[Row]:
+    os.environ["ROPE_TRITON_AUTOTUNE"] = "0"
+    cases = CASES if DEVICE.type == "cuda" else [case for case in CASES if case.tokens == 1][:1]
+    for case, tile in itertools.product(cases, [None, *TILES]):
+        name = "default" if tile is None else f"{tile.heads} x {tile.threads}"
+        yield from attempt({"tile": name, **case._asdict()}, measure, case, tile)
