@@ -184,6 +184,8 @@ class Rope(nn.Module):
         if not isinstance(q, Tensor) or not (shape := q.shape) or shape[-1] != self.head_dim:
             error = ValueError if isinstance(q, Tensor) else TypeError
             raise error(f"q must be a tensor with heads of size {self.head_dim}, got {describe(q)}")
+        if q.device == self._home:
+            return self._short
         if self.learnable:
             return self._learned()
         length = None
@@ -242,6 +244,9 @@ class Rope(nn.Module):
     def _move_to(self, device: torch.device) -> None:
         if device.type != "meta":
             self._short = self._cache.get(device)
+        # Where `_short` serves every call. Each attribute of a module is slow to read.
+        is_fixed = not self.learnable and self._stable_length is None
+        self._home = self._short.device if is_fixed else None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `.to()` and `.to_empty()` from device to device, but never to another dtype."""

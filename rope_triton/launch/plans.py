@@ -38,7 +38,10 @@ class Plan:
     aligned: list[int]  # of the operands that are present; empty unless they all start on 16 bytes
 
     def run(self, tensors: Tensors, settings: Settings, offset: int) -> None:
-        addresses = [x.data_ptr() for x in tensors if x is not None]
+        addresses = []
+        for x in tensors:  # in Python 3.11, a comprehension costs a call
+            if x is not None:
+                addresses.append(x.data_ptr())
         for i in self.aligned:
             if addresses[i] & 15:  # the one thing that the guards do not compare
                 return _look_up(tensors, settings)[0].run(tensors, settings, offset)
@@ -71,7 +74,10 @@ _recent: dict[tuple[Any, ...], tuple[Recent, ...]] = {}
 
 def recall(tensors: Tensors, settings: Settings, allocates: bool = False) -> Recent | None:
     """A recent call like this one. Its tensors are plain, and no tracer or transform is active."""
-    count = len([x for x in tensors if x is not None])
+    count = 0
+    for x in tensors:
+        if x is not None:
+            count += 1
     try:
         key = (settings, _environment.get(_BACKEND_KEY), len(tensors), count, allocates)
         candidates = _recent.get(key, ())
