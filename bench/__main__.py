@@ -30,10 +30,11 @@ class Stage(NamedTuple):
 
 def stages() -> list[Stage]:
     gpu = machine.gpu_name() is not None
-    device, weights = {} if gpu else INTERPRETED, {OURS: 12, "torch.compile": 8}
+    device = {} if gpu else INTERPRETED
+    weights = {OURS: 16, "torch.compile": 16, "FlashInfer": 12}  # these compile the most
     return [
         *(
-            Stage("kernels", name, weights.get(name, 4), device)
+            Stage("kernels", name, weights.get(name, 6), device)
             for name in CONTENDERS
             if is_installed(name)
         ),

@@ -44,9 +44,14 @@ def commands(output: Path) -> dict[str, list[str]]:
         ]
         return [*(prefix if machine.gpu_name() else []), *PYTEST, *PARALLEL, *SANITIZED]
 
+    def bench(*names: str) -> list[str]:
+        options = ["--seconds", "440", "--output", str(output), "--only", *names]
+        return [sys.executable, "-m", "bench", *options]
+
     return {
         "kernel-tests": [*PYTEST, *PARALLEL, *KERNEL_TESTS],
-        "bench": [sys.executable, "-m", "bench", "--seconds", "440", "--output", str(output)],
+        "bench": bench("kernels"),
+        "other-bench": bench("host", "models", "tiles", "counts", "traffic"),
         "memcheck": sanitized("memcheck"),
         "racecheck": sanitized("racecheck"),
         "other-tests": [*PYTEST, *PARALLEL, *(f"--ignore={path}" for path in KERNEL_TESTS)],

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from bench import contenders, kernels, machine, report, targets, tiles
+from bench import contenders, gpu_check, kernels, machine, report, targets, tiles
+from bench.__main__ import stages
 from bench.cases import MAIN, Case, all_cases
 from bench.rows import attempt
 from rope_triton.launch import plans
@@ -46,6 +47,12 @@ def test_a_crash_or_a_hang_is_reported(tmp_path):
     assert outcome("raise SystemExit(3)", 60) == "exited with 3"
     assert outcome("import time; time.sleep(600)", 1) == "stopped after its 1 s"
     assert outcome("", 60) is None
+
+
+def test_the_gpu_check_runs_each_benchmark_stage_once(tmp_path):
+    commands = [command for command in gpu_check.commands(tmp_path).values() if "--only" in command]
+    named = [name for command in commands for name in command[command.index("--only") + 1 :]]
+    assert sorted(named) == sorted({stage.module for stage in stages()})
 
 
 def test_the_report_of_a_gpu_run_names_the_worst_gap(tmp_path):
