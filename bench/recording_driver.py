@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from rope_triton.launch import plans, runtime, tuner
+from rope_triton._launch import plans, runtime, tuner
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -69,13 +69,13 @@ class RecordingDriver:
     @property
     def kernels(self) -> list[Any]:
         """This library's, in the order that they were compiled."""
-        return [kernel for key, kernel in runtime._compiled.items() if key[0] is self]
+        return [kernel for key, kernel in runtime.compiled_kernels.items() if key[0] is self]
 
 
 def forget_everything() -> None:
     """As a new process would have."""
-    plans.forget()
-    tuner._chosen.clear()
+    plans.known.clear()
+    tuner.chosen.clear()
 
 
 @contextlib.contextmanager

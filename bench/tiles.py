@@ -9,8 +9,8 @@ from bench import kernels
 from bench.cases import DEVICE, MAIN, Case
 from bench.contenders import OURS
 from bench.rows import Row, attempt
-from rope_triton.launch import plans, tiles, tuner
-from rope_triton.launch.tiles import Tile
+from rope_triton._launch import plans, tiles, tuner
+from rope_triton._launch.tiles import Tile
 
 TILES = sorted({tile for bucket in tiles.BUCKETS for tile in bucket.tiles})
 CASES = [
@@ -21,7 +21,7 @@ CASES = [
 
 
 def measure(case: Case, tile: Tile | None) -> Row | None:
-    plans.forget()
+    plans.known.clear()
     choose = tuner.choose_tile if tile is None else lambda *_: (tile, True)
     with mock.patch.object(tuner, "choose_tile", choose):
         return kernels.measure(OURS, case)

@@ -5,39 +5,80 @@ cannot round differently for different tiles.
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from rope_triton.kernels.arguments import Rotation
-from rope_triton.kernels.tokens import Program, Tokens, address, find_pairs
+from rope_triton.kernels.channels import Rows, as_fp32, load_chunks, not_a_number
+from rope_triton.kernels.parameters import Positions, Rotation
+from rope_triton.kernels.positions import Position
+from rope_triton.kernels.tokens import Share, Tokens, address, find_pairs
+from rope_triton.kernels.turns import split_float, turns_of
 
-PI = tl.constexpr(math.pi)
-PI_REMAINDER = tl.constexpr(math.sin(math.pi))  # what fp64's pi lacks
-# Adding this leaves the nearest integer in the low bits of an fp64.
-ROUNDER = tl.constexpr(1.5 * 2**52)
-NAN_BITS = tl.constexpr(0x7FC00000)
+SIGN_BIT = tl.constexpr(0x80000000)
+QUARTER_TURN = tl.constexpr(2**30)
+RADIANS = tl.constexpr(math.pi / 2**32)  # in half a unit of `turns_of`
+
+
+class Angles(NamedTuple):
+    """Scaled, for each channel of each pair. Only per-channel tables make the two differ."""
+
+    first_cos: tl.tensor
+    first_sin: tl.tensor
+    second_cos: tl.tensor
+    second_sin: tl.tensor
 
 
 @triton.jit
-def f64(value: tl.tensor) -> tl.tensor:
-    return tl.full((), value, tl.float64)
+def flipped(x: tl.tensor, sign: tl.tensor) -> tl.tensor:
+    """-x where the top bit of `sign` is set."""
+    sign = sign.to(tl.uint32, bitcast=True) & SIGN_BIT
+    return (x.to(tl.uint32, bitcast=True) ^ sign).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def exact_cos_sin(angle: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Drop whole half turns from an fp64 angle, then finish in fp32.
+def reduce_angle(
+    positions: Positions, position: Position, freqs: tl.tensor, sign: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The angle less whole half turns, and in the top bit, whether their number was odd."""
+    count = tl.abs(position.whole).to(tl.uint64)
+    if not positions.wide:
+        count &= 2**40 - 1  # changes nothing, but the compiler can then drop a limb
+    mantissa, exponent = split_float(freqs)
+    turns = turns_of(count, mantissa, exponent)
+    # The plain product has the sign, and keeps a small angle's relative accuracy.
+    rough = position.whole.to(tl.float32) * sign * freqs
+    is_large, poison = tl.abs(rough) >= 1.0, freqs * 0.0
+    if positions.floating:
+        count, power = split_float(position.floating)
+        power = (exponent + power).to(tl.int32) - 150
+        more = turns_of(count.to(tl.uint64), mantissa, power.to(tl.uint32))
+        more_rough = position.floating * sign * freqs
+        turns = signed_turns(turns, exponent >= 64, rough)
+        turns = (turns + signed_turns(more, power >= 64, more_rough)).to(tl.uint32)
+        is_large |= tl.abs(more_rough) >= 1.0
+        poison = tl.where(power < 256, position.floating * poison, not_a_number())
+        rough += more_rough
+    x = tl.fma((turns << 1).to(tl.int32, bitcast=True).to(tl.float32), RADIANS, poison)
+    if not positions.floating:
+        x = flipped(x, rough)
+    odd = tl.add(turns, QUARTER_TURN, sanitize_overflow=False)
+    return tl.where(is_large, x, rough), tl.where(is_large, odd, 0)
 
-    The polynomials are minimax fits on [-pi/2, pi/2], good to 5e-9. Unlike `tl.sin`, they need
-    no slow path or stack, and they give the same bits on every GPU.
+
+@triton.jit
+def signed_turns(turns: tl.tensor, counts: tl.tensor, sign: tl.tensor) -> tl.tensor:
+    turns = tl.where(counts, turns, 0).to(tl.int64)
+    return tl.where(sign < 0, -turns, turns)
+
+
+@triton.jit
+def cos_sin(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Minimax fits on [-pi/2, pi/2], good to 5e-9.
+
+    Unlike `tl.sin`, they need no slow path or stack, and they give the same bits on every GPU.
     """
-    shifted = tl.fma(angle, f64(1 / PI), f64(ROUNDER))
-    half_turns = shifted - f64(ROUNDER)
-    reduced = tl.fma(half_turns, f64(-PI), angle)
-    x = tl.fma(half_turns, f64(-PI_REMAINDER), reduced).to(tl.float32)
-    sign_bit = shifted.to(tl.int64, bitcast=True).to(tl.int32) << 31  # set by an odd half turn
-    scale = (scale.to(tl.int32, bitcast=True) ^ sign_bit).to(tl.float32, bitcast=True)
-
     xx = x * x
     sin = tl.fma(xx, 2.5988525e-06, -0.00019806031)
     sin = tl.fma(xx, sin, 0.008333009)
@@ -47,43 +88,81 @@ def exact_cos_sin(angle: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.ten
     cos = tl.fma(xx, cos, -0.0013888585)
     cos = tl.fma(xx, cos, 0.041666657)
     cos = tl.fma(xx, cos, -0.5)
-    cos = tl.fma(xx, cos, 1.0)
-    return cos * scale, sin * scale
+    return tl.fma(xx, cos, 1.0), sin
 
 
 @triton.jit
-def load_freqs(rotation: Rotation, program: Program, tokens: Tokens) -> tl.tensor:
-    pair = find_pairs(rotation, tokens)
-    where = address(rotation.freqs, 0, program.freq_row, pair)
-    return tl.load(where, pair < rotation.pairs, other=0.0)
+def load_freqs(rotation: Rotation, share: Share, tokens: Tokens) -> tl.tensor:
+    pair = find_pairs(rotation.span, tokens)
+    where = address(rotation.freqs, 0, 0, share.freq_row) + pair * rotation.freqs.strides[3]
+    return tl.load(where, share.exists & (pair < rotation.span.pairs), other=0.0)
 
 
 @triton.jit
-def find_cos_sin(
+def look_up(
+    table: tl.tuple,
     rotation: Rotation,
-    program: Program,
+    share: Share,
     tokens: Tokens,
-    position: tl.tensor,
-    known: tl.tensor,
+    position: Position,
+    outside: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scaled cosine and sine of each pair; NaN for a live token that is not `known`."""
-    nan = tl.full((), NAN_BITS, tl.int32).to(tl.float32, bitcast=True)
-    scale = tl.where(known | ~tokens.live, rotation.scale, nan)
-    if rotation.freqs is not None:
-        freqs = load_freqs(rotation, program, tokens).to(tl.float64)
-        cos, sin = exact_cos_sin(position * rotation.sign.to(tl.float64) * freqs, scale)
+    """A table's entries for the first and the second channel of each pair."""
+    row, mask = tokens.row, tokens.live & position.known & share.exists
+    if rotation.by_position:
+        row = position.whole
+        if rotation.pads:
+            mask &= (row >= 0) & (row < rotation.table_rows)
+    start = address(table, tokens.batch, row, share.freq_row)
+    if rotation.per_channel:
+        rows = Rows(start, table.strides[3], mask)
+        first, second = load_chunks(rows, rotation.span, rotation.table_adjacent)
     else:
-        pair = find_pairs(rotation, tokens)
-        row = tokens.row if rotation.table_rows is None else position
-        mask = tokens.live & known & (pair < rotation.pairs)
-        cos = tl.load(address(rotation.cos, tokens.batch, row, pair), mask, other=0.0)
-        sin = tl.load(address(rotation.sin, tokens.batch, row, pair), mask, other=0.0)
-        cos, sin = cos.to(tl.float32) * scale, sin.to(tl.float32) * (scale * rotation.sign)
-    return cos, sin
+        pair = find_pairs(rotation.span, tokens)
+        mask &= pair < rotation.span.pairs
+        first = tl.load(start + pair * table.strides[3], mask, other=outside)
+        second = first
+    return first.to(tl.float32), second.to(tl.float32)
 
 
 @triton.jit
-def turn(
-    first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    return tl.fma(first, cos, second * (sin * -1.0)), tl.fma(second, cos, first * sin)
+def find_angles(
+    rotation: Rotation, positions: Positions, share: Share, tokens: Tokens, position: Position
+) -> Angles:
+    """NaN for a live token whose position is not known."""
+    scale = tl.where(position.known | ~tokens.live, rotation.scale, not_a_number())
+    if not rotation.has_tables:
+        freqs = load_freqs(rotation, share, tokens)
+        x, odd = reduce_angle(positions, position, freqs, rotation.sign)
+        cos, sin = cos_sin(x)
+        scale = flipped(scale, odd)
+        angles = Angles(cos * scale, sin * scale, cos * scale, sin * scale)
+    else:
+        cos = look_up(rotation.freqs, rotation, share, tokens, position, 1.0 * rotation.pads)
+        sin = look_up(rotation.sin, rotation, share, tokens, position, 0.0)
+        if rotation.transposed:
+            sin = (sin[1], sin[0])
+        signed = scale * rotation.sign
+        angles = Angles(cos[0] * scale, sin[0] * signed, cos[1] * scale, sin[1] * signed)
+    return angles
+
+
+@triton.jit
+def transposed(angles: Angles) -> Angles:
+    """What takes a gradient back through the rotation."""
+    return Angles(
+        angles.first_cos, angles.second_sin * -1.0, angles.second_cos, angles.first_sin * -1.0
+    )
+
+
+@triton.jit
+def turn(x: tl.tuple, angles: Angles) -> tuple[tl.tensor, ...]:
+    """Turn the first two chunks, and keep the rest."""
+    first, second = as_fp32(x[0]), as_fp32(x[1])
+    y = (
+        tl.fma(first, angles.first_cos, second * (angles.first_sin * -1.0)),
+        tl.fma(second, angles.second_cos, first * angles.second_sin),
+    )
+    for chunk in tl.static_range(2, len(x)):
+        y += (x[chunk],)
+    return y

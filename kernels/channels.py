@@ -1,16 +1,16 @@
-"""Moving a head's channels between memory and registers."""
+"""Moving a head's channels between memory and registers, where they are a tuple of chunks."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from rope_triton.kernels.arguments import Heads, Rotation, Strided
-from rope_triton.kernels.tokens import Program, Tokens, address, element
+from rope_triton.kernels.parameters import Batch, Heads, Span, Strided, Team
+from rope_triton.kernels.tokens import Share, Tokens, address, element, find_head
 
 
 class Selection(NamedTuple):
-    """Which tokens of a tensor a program reads or writes. Each field is [token, 1]."""
+    """Which tokens of a tensor a program reads or writes. Each field is [tile row, 1]."""
 
     outer: tl.tensor
     inner: tl.tensor
@@ -21,35 +21,22 @@ class Selection(NamedTuple):
 class Rows(NamedTuple):
     """One head of some tokens, in memory."""
 
-    start: tl.tensor  # [token, 1] pointers to channel 0
+    start: tl.tensor  # [tile row, 1] pointers to channel 0
     step: tl.tensor  # the channel stride
     mask: tl.tensor
 
 
-class Channels(NamedTuple):
-    """One head of some tokens, in registers."""
-
-    first: tl.tensor  # of each pair
-    second: tl.tensor
-    rest: tuple[tl.tensor, ...]  # the channels that do not turn
+@triton.jit
+def not_a_number() -> tl.tensor:
+    return tl.full((), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def find_head(heads: Heads, program: Program, i: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The index of a program's i-th head, and whether there is such a head."""
-    in_row = program.share * heads.block + i
-    exists = in_row < heads.heads if heads.padded else tl.full((), True, tl.int1)
-    return program.freq_row * heads.heads + in_row, exists
-
-
-@triton.jit
-def rows_of(
-    tensor: Strided, selection: Selection, heads: Heads, program: Program, i: tl.constexpr
-) -> Rows:
-    head, exists = find_head(heads, program, i)
-    start = address(tensor, selection.outer, selection.inner, head)
+def rows_of(tensor: Strided, selection: Selection, head: tl.tuple) -> Rows:
+    """`head` comes from `find_head`."""
+    start = address(tensor, selection.outer, selection.inner, head[0])
     start += selection.channel * tensor.strides[3]
-    return Rows(start, tensor.strides[3], tl.where(exists, selection.mask, False))
+    return Rows(start, tensor.strides[3], tl.where(head[1], selection.mask, False))
 
 
 @triton.jit
@@ -57,11 +44,16 @@ def load(rows: Rows, channel: tl.tensor, exists: tl.tensor) -> tl.tensor:
     return tl.load(rows.start + channel * rows.step, rows.mask & exists, other=0.0)
 
 
+@triton.constexpr_function
+def fp8_limit(dtype: tl.dtype) -> float:
+    return 448.0 if dtype.is_fp8e4nv() else 240.0 if dtype.is_fp8e4b8() else 57344.0
+
+
 @triton.jit
 def store(rows: Rows, channel: tl.tensor, exists: tl.tensor, x: tl.tensor) -> None:
     dtype: tl.constexpr = rows.start.dtype.element_ty
     if dtype.is_fp8() and x.dtype != dtype:
-        limit: tl.constexpr = 57344.0 if dtype.is_fp8e5() else 448.0
+        limit: tl.constexpr = fp8_limit(dtype)
         x = tl.clamp(x.to(tl.float32), -limit, limit, propagate_nan=tl.PropagateNan.ALL)
         # Some GPUs convert by way of fp16. Rounding to odd at its precision makes that harmless.
         bits = x.to(tl.int32, bitcast=True)
@@ -70,128 +62,138 @@ def store(rows: Rows, channel: tl.tensor, exists: tl.tensor, x: tl.tensor) -> No
 
 
 @triton.jit
-def rest_channels(
-    rotation: Rotation, size: tl.constexpr, chunk: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The channels before and after the rotated ones, taken as one run."""
-    index = chunk * rotation.rest_block + tl.arange(0, rotation.rest_block)[None, :]
-    channel = index + tl.where(index < rotation.start, 0, 2 * rotation.pairs)
+def rest_channels(span: Span, chunk: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The channels before and after the rotated ones, taken as one run, and which exist."""
+    index = chunk * span.rest_block + tl.arange(0, span.rest_block)[None, :]
+    channel = index + tl.where(index < span.start, 0, 2 * span.pairs)
     # Triton cannot see through the jump; this tells it how wide a vector may be.
-    ends: tl.constexpr = rotation.start | 2 * rotation.pairs | rotation.rest_block
+    ends: tl.constexpr = span.start | 2 * span.pairs | span.rest_block
     run: tl.constexpr = ends & -ends
     channel = tl.max_contiguous(tl.multiple_of(channel, (1, run)), (1, run))
-    return channel, index < size - 2 * rotation.pairs
+    return channel, index < span.size - 2 * span.pairs
 
 
 @triton.jit
-def load_channels(
-    rows: Rows, rotation: Rotation, size: tl.constexpr, adjacent: tl.constexpr
-) -> Channels:
-    if adjacent:
-        # One wide load, split in registers: two stride-2 loads would not vectorise.
-        index = tl.arange(0, 2 * rotation.pair_block)[None, :]
-        both = load(rows, rotation.start + index, index < 2 * rotation.pairs)
-        first, second = both.reshape(both.shape[0], rotation.pair_block, 2).split()
-    else:
-        pair = tl.arange(0, rotation.pair_block)[None, :]
-        exists = pair < rotation.pairs
-        first = load(rows, rotation.start + pair, exists)
-        second = load(rows, rotation.start + rotation.pairs + pair, exists)
-    rest = ()
-    for chunk in tl.static_range(rotation.rest_chunks):
-        rest += (load(rows, *rest_channels(rotation, size, chunk)),)
-    return Channels(first, second, rest)
+def channels_exist(span: Span) -> tuple[tl.tensor, ...]:
+    """A mask for each chunk."""
+    masks = ()
+    if span.pairs > 0:
+        masks = (tl.arange(0, span.pair_block)[None, :] < span.pairs,) * 2
+    for chunk in tl.static_range(span.rest_chunks):
+        masks += (rest_channels(span, chunk)[1],)
+    return masks
 
 
 @triton.jit
-def load_heads(
-    tensor: Strided,
-    selection: Selection,
-    heads: Heads,
-    program: Program,
-    rotation: Rotation,
-    adjacent: tl.constexpr,
-) -> tuple[Channels, ...]:
-    """All of a program's heads at once: the compiler cannot move a load above a store.
-
-    Triton 3.6 forgets the entries' field names, so callers wrap each in `Channels` again.
-    """
-    loaded = ()
-    for i in tl.static_range(heads.block):
-        rows = rows_of(tensor, selection, heads, program, i)
-        loaded += (load_channels(rows, rotation, heads.size, adjacent),)
-    return loaded
-
-
-@triton.jit
-def store_channels(
-    rows: Rows, x: Channels, rotation: Rotation, size: tl.constexpr, adjacent: tl.constexpr
-) -> None:
-    if adjacent:
-        index = tl.arange(0, 2 * rotation.pair_block)[None, :]
-        both = tl.interleave(x.first, x.second)
-        store(rows, rotation.start + index, index < 2 * rotation.pairs, both)
-    else:
-        pair = tl.arange(0, rotation.pair_block)[None, :]
-        exists = pair < rotation.pairs
-        store(rows, rotation.start + pair, exists, x.first)
-        store(rows, rotation.start + rotation.pairs + pair, exists, x.second)
-    for chunk in tl.static_range(len(x.rest)):
-        channel, exists = rest_channels(rotation, size, chunk)
-        store(rows, channel, exists, x.rest[chunk])
-
-
-@triton.jit
-def load_scales(heads: Heads, program: Program) -> tuple[tl.tensor, ...]:
-    """The fp8 scale of each of a program's heads."""
-    scales = ()
-    for i in tl.static_range(heads.block):
-        scale = 1.0
-        if heads.copy_scale is not None:
-            head, exists = find_head(heads, program, i)
-            scale = tl.load(element(heads.copy_scale, head), exists, other=1.0)
-        scales += (scale,)
-    return scales
-
-
-@triton.jit
-def as_copied(x: tl.tensor, heads: Heads, scale: tl.tensor) -> tl.tensor:
-    """What the copy stores: x as the tensor itself holds it, over the fp8 scale."""
-    x = x.to(heads.source.base.dtype.element_ty)
-    if heads.copy_scale is not None:
-        x = tl.div_rn(x.to(tl.float32), scale)
+def load_chunks(rows: Rows, span: Span, adjacent: tl.constexpr) -> tuple[tl.tensor, ...]:
+    x = ()
+    if span.pairs > 0:
+        if adjacent:
+            # One wide load, split in registers: two stride-2 loads would not vectorise.
+            index = tl.arange(0, 2 * span.pair_block)[None, :]
+            both = load(rows, span.start + index, index < 2 * span.pairs)
+            first, second = both.reshape(both.shape[0], span.pair_block, 2).split()
+        else:
+            pair = tl.arange(0, span.pair_block)[None, :]
+            first = load(rows, span.start + pair, pair < span.pairs)
+            second = load(rows, span.start + span.pairs + pair, pair < span.pairs)
+        x = (first, second)
+    for chunk in tl.static_range(span.rest_chunks):
+        x += (load(rows, *rest_channels(span, chunk)),)
     return x
 
 
 @triton.jit
-def load_whole(
-    tensor: Strided, selection: Selection, heads: Heads, program: Program
-) -> tuple[tl.tensor, ...]:
-    """Heads that only pass through."""
-    channel = tl.arange(0, triton.next_power_of_2(heads.size))[None, :]
-    loaded = ()
+def store_chunks(
+    rows: Rows, x: tl.tuple, span: Span, adjacent: tl.constexpr, with_rest: tl.constexpr = True
+) -> None:
+    if span.pairs > 0:
+        if adjacent:
+            index = tl.arange(0, 2 * span.pair_block)[None, :]
+            store(rows, span.start + index, index < 2 * span.pairs, tl.interleave(x[0], x[1]))
+        else:
+            pair = tl.arange(0, span.pair_block)[None, :]
+            store(rows, span.start + pair, pair < span.pairs, x[0])
+            store(rows, span.start + span.pairs + pair, pair < span.pairs, x[1])
+    if with_rest:
+        for chunk in tl.static_range(span.rest_chunks):
+            channel, exists = rest_channels(span, chunk)
+            store(rows, channel, exists, x[len(x) - span.rest_chunks + chunk])
+
+
+@triton.jit
+def find_heads(batch: Batch, team: Team, heads: Heads, share: Share) -> tl.tuple:
+    found = ()
     for i in tl.static_range(heads.block):
-        loaded += (
-            load(rows_of(tensor, selection, heads, program, i), channel, channel < heads.size),
-        )
+        found += (find_head(batch, team, heads, share, i),)
+    return found
+
+
+@triton.jit
+def load_heads(
+    tensor: Strided, selection: Selection, which: tl.tuple, span: Span, adjacent: tl.constexpr
+) -> tl.tuple:
+    """All of a program's heads at once: the compiler cannot move a load above a store."""
+    loaded = ()
+    for i in tl.static_range(len(which)):
+        loaded += (load_chunks(rows_of(tensor, selection, which[i]), span, adjacent),)
     return loaded
 
 
 @triton.jit
-def store_whole(
-    loaded: tl.tensor, tensor: Strided, selection: Selection, heads: Heads, program: Program
-) -> None:
-    channel = tl.arange(0, triton.next_power_of_2(heads.size))[None, :]
-    for i in tl.static_range(heads.block):
-        rows = rows_of(tensor, selection, heads, program, i)
-        store(rows, channel, channel < heads.size, loaded[i])
-
-
-@triton.jit
-def pass_padding(tensor: Strided, heads: Heads, program: Program, tokens: Tokens) -> None:
+def pass_padding(tensor: Strided, heads: Heads, which: tl.tuple, tokens: Tokens) -> None:
     """Tokens outside every sequence reach the target with their bits."""
     padding = Selection(tokens.batch, tokens.row, 0, tokens.present & ~tokens.live)
     if tl.max(padding.mask.to(tl.int32)) > 0:
-        store_whole(
-            load_whole(tensor, padding, heads, program), heads.target, padding, heads, program
-        )
+        for i in tl.static_range(len(which)):
+            x = load_chunks(rows_of(tensor, padding, which[i]), heads.span, False)
+            store_chunks(rows_of(heads.target, padding, which[i]), x, heads.span, False)
+
+
+@triton.jit
+def load_gain(heads: Heads, tokens: Tokens) -> tl.tensor:
+    if heads.gain is None:
+        gain = 1.0
+    elif heads.gain.is_tensor:
+        where = element(heads.gain.value, tokens.batch) + tokens.row * heads.gain.value.strides[1]
+        gain = tl.load(where, tokens.live, other=0.0).to(tl.float32)
+    else:
+        gain = heads.gain.value
+    return gain
+
+
+@triton.jit
+def as_fp32(x: tl.tensor) -> tl.tensor:
+    """As a shift, the upper bf16 of a register takes one instruction, where a cast takes two."""
+    if x.dtype == tl.bfloat16:
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def widened(x: tl.tuple) -> tl.tuple:
+    y = ()
+    for chunk in tl.static_range(len(x)):
+        y += (as_fp32(x[chunk]),)
+    return y
+
+
+@triton.jit
+def times(x: tl.tuple, y: tl.tuple) -> tl.tuple:
+    z = ()
+    for chunk in tl.static_range(len(x)):
+        z += (x[chunk] * y[chunk],)
+    return z
+
+
+@triton.jit
+def plus(x: tl.tuple, y: tl.tuple) -> tl.tuple:
+    z = ()
+    for chunk in tl.static_range(len(x)):
+        z += (x[chunk] + y[chunk],)
+    return z
+
+
+@triton.jit
+def scaled(x: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    return times(widened(x), (factor,) * len(x))

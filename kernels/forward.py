@@ -1,143 +1,211 @@
-"""The forward kernel: norm, rotation and cache write.
+"""The forward kernel: norm, rotation, gain and cache write.
 
-With the sign flipped it is also the backward pass of a plain rotation.
+With the rotation transposed, it is also the backward pass of a call that is linear in q and k.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from rope_triton.kernels.angles import find_cos_sin, turn
-from rope_triton.kernels.arguments import Batch, Heads, Norm, Pages, Positions, Rotation
+from rope_triton.kernels.angles import Angles, find_angles, turn
 from rope_triton.kernels.channels import (
-    Channels,
     Selection,
-    as_copied,
+    find_heads,
+    load_gain,
     load_heads,
-    load_scales,
-    load_whole,
+    not_a_number,
     pass_padding,
     rows_of,
-    store_channels,
-    store_whole,
+    scaled,
+    store_chunks,
+    widened,
 )
-from rope_triton.kernels.norm import load_weight, times, to_unit_rms, widened
-from rope_triton.kernels.positions import find_positions
-from rope_triton.kernels.tokens import Program, find_program, find_slots, find_tokens
+from rope_triton.kernels.norm import affine, load_parameter, standardized
+from rope_triton.kernels.parameters import (
+    Batch,
+    Cache,
+    Heads,
+    Norm,
+    Order,
+    Positions,
+    Rotation,
+    Team,
+)
+from rope_triton.kernels.positions import Position, find_position, find_rows, find_slots
+from rope_triton.kernels.sequences import survey_sequences
+from rope_triton.kernels.tokens import Tokens, element, find_share, find_tokens, is_in
 
 
 @triton.jit
 def rope_forward(
-    tensors: tl.tuple,  # `Heads` for those of q, k and v that are present
-    turning: tl.constexpr,  # how many of them turn
-    has_v: tl.constexpr,
+    teams: tl.tuple,
     batch: Batch,
     positions: Positions,
-    rotation: Rotation,
+    rotation: Rotation | None,
+    order: Order,
     norm: Norm | None,
-    pages: Pages | None,
+    cache: Cache | None,
+    overwrites: tl.constexpr,  # some target may be its own source
     dependent_launch: tl.constexpr,
 ) -> None:
     if dependent_launch:
         gdc_wait()
         gdc_launch_dependents()
-    program = find_program(batch)
-    tokens = find_tokens(batch, program.token_block)
-    channel = tokens.part * rotation.pair_block * (2 if rotation.reads_adjacent else 1)
-    own = Selection(tokens.batch, tokens.row, channel, tokens.live)
-    present = Selection(tokens.batch, tokens.row, 0, tokens.present)
-    if pages is not None:
-        slots = find_slots(pages, tokens)
-        if pages.holds_source:
-            own = Selection(slots.block, slots.row, 0, slots.usable)
+    for t in tl.static_range(batch.teams):
+        if True if batch.teams == 1 else is_in(batch, teams[t]):
+            forward_team(teams[t], batch, positions, rotation, order, norm, cache, overwrites)
+
+
+@triton.jit
+def forward_team(
+    team: Team,
+    batch: Batch,
+    positions: Positions,
+    rotation: Rotation | None,
+    order: Order,
+    norm: Norm | None,
+    cache: Cache | None,
+    overwrites: tl.constexpr,
+) -> None:
+    sequences, share = survey_sequences(batch), find_share(batch, team, batch.tile_rows)
+    tile = tl.program_id(0) // batch.programs
+    tokens = find_tokens(batch, tile, sequences.begin, sequences.end)
+    own = Selection(tokens.batch, tokens.row, 0, tokens.live)
+    if batch.parts > 1:
+        channel = tokens.part * rotation.span.pair_block * (2 if order.reads_adjacent else 1)
+        own = Selection(tokens.batch, tokens.row, channel, tokens.live)
+    if cache is not None and cache.has_slots:
+        places = find_slots(cache, tokens)
+        if cache.holds_source:
+            own = Selection(places.outer, places.inner, 0, places.usable)
 
     # Load everything first. A load after a store would wait for memory a second time, and the
     # angles are computed while the activations are on their way.
-    loaded, weights, scales = (), (), ()
-    for t in tl.static_range(turning):
-        loaded += (
-            load_heads(
-                tensors[t].source, own, tensors[t], program, rotation, rotation.reads_adjacent
-            ),
-        )
-        weights += (() if norm is None else load_weight(tensors[t], norm, rotation, tokens),)
-    if has_v:
-        values = load_whole(tensors[turning].source, present, tensors[turning], program)
-    for t in tl.static_range(turning + has_v):
-        scales += (load_scales(tensors[t], program),)
+    loaded = ()
+    for t in tl.static_range(team.size):
+        which = find_heads(batch, team, team.tensors[t], share)
+        loaded += (load_inputs(team.tensors[t], which, own, tokens, order, norm),)
 
-    position, known = find_positions(batch, positions, rotation, tokens)
-    cached = own
-    if pages is not None:
-        known &= ~slots.past_end
-        cached = Selection(slots.block, slots.row, 0, slots.usable & known)
-    cos, sin = find_cos_sin(rotation, program, tokens, position, known)
-    if tensors[0].target is None:
+    position = find_position(batch, sequences, positions, rotation, tokens)
+    known, cached = position.known, own
+    if cache is not None:
+        if not cache.has_slots:
+            places = find_rows(cache, tokens, position)
+        known &= ~places.past_end
+        cached = Selection(places.outer, places.inner, 0, places.usable & known)
+    angles = None
+    if rotation is not None:
+        position = Position(position.whole, position.floating, known)
+        angles = find_angles(rotation, positions, share, tokens, position)
+    if overwrites:
         tl.debug_barrier()  # or one warp may store what another has yet to load
 
-    for t in tl.static_range(turning):
-        copies = cached if tensors[t].copy_is_paged else own
-        finish_heads(
-            loaded[t], weights[t], scales[t], cos, sin,
-            tensors[t], own, copies, program, rotation, norm,
-        )  # fmt: skip
-        if tensors[t].target is not None and batch.cu_seqlens is not None:
-            pass_padding(tensors[t].source, tensors[t], program, tokens)
-    if has_v:
-        if pages is None:
-            store_whole(values, tensors[turning].target, present, tensors[turning], program)
-        else:
-            copied = ()
-            for i in tl.static_range(len(values)):
-                copied += (as_copied(values[i], tensors[turning], scales[turning][i]),)
-            store_whole(copied, tensors[turning].copy, cached, tensors[turning], program)
+    for t in tl.static_range(team.size):
+        which = find_heads(batch, team, team.tensors[t], share)
+        ys = transformed(loaded[t], which, angles, batch, team.tensors[t], norm)
+        store_outputs(ys, loaded[t][4], which, own, cached, known, team.tensors[t], order, norm)
+        if team.tensors[t].target is not None and batch.cu_seqlens is not None:
+            pass_padding(team.tensors[t].source, team.tensors[t], which, tokens)
 
 
 @triton.jit
-def finish_heads(
-    loaded: tl.tuple,
-    weight: tl.tuple,
-    scales: tl.tuple,
-    cos: tl.tensor,
-    sin: tl.tensor,
+def load_inputs(
+    heads: Heads, which: tl.tuple, own: Selection, tokens: Tokens, order: Order, norm: Norm | None
+) -> tl.tuple:
+    """Activations, weights, biases, the gain and the fp8 scales."""
+    xs = load_heads(heads.source, own, which, heads.span, order.reads_adjacent)
+    weights, biases, scales = (), (), ()
+    if norm is not None:
+        adjacent: tl.constexpr = order.writes_adjacent if norm.after else order.reads_adjacent
+        weights = load_parameter(heads.weight, which, heads, norm, adjacent, tokens)
+        biases = load_parameter(heads.bias, which, heads, norm, adjacent, tokens)
+    if heads.copy_scale is not None:
+        for i in tl.static_range(len(which)):
+            if not heads.copy_scale.is_tensor:
+                scale = heads.copy_scale.value
+            else:
+                scale = tl.load(element(heads.copy_scale.value, which[i][0]), which[i][1], 1.0)
+            scales += (scale,)
+    return xs, weights, biases, load_gain(heads, tokens), scales
+
+
+@triton.jit
+def transformed(
+    inputs: tl.tuple,
+    which: tl.tuple,
+    angles: Angles | None,
+    batch: Batch,
     heads: Heads,
+    norm: Norm | None,
+) -> tl.tuple:
+    xs, weights, biases, gain, _ = inputs
+    normed: tl.constexpr = norm is not None and not heads.passes
+    turns_first: tl.constexpr = norm.after if normed else True
+    together: tl.constexpr = (heads.block if norm.over_token else 1) if normed else 1
+    ys = ()
+    for first in tl.static_range(0, heads.block, together):
+        bunch, own = (), ()
+        for i in tl.static_range(first, first + together):
+            x = turn(xs[i], angles) if heads.span.pairs > 0 and turns_first else xs[i]
+            bunch, own = bunch + (widened(x) if normed else x,), own + (which[i],)  # noqa: RUF005
+        if normed:
+            bunch, _ = standardized(bunch, own, norm.eps, batch, heads, norm, True)
+        for i in tl.static_range(first, first + together):
+            y = bunch[i - first]
+            if normed:
+                y = affine(y, weights[i], biases[i], heads, norm)
+            if heads.span.pairs > 0 and not turns_first:
+                y = turn(y, angles)
+            ys += (y if heads.gain is None else scaled(y, gain),)
+    return ys
+
+
+@triton.jit
+def store_outputs(
+    ys: tl.tuple,
+    scales: tl.tuple,
+    which: tl.tuple,
     own: Selection,
-    copies: Selection,
-    program: Program,
-    rotation: Rotation,
+    cached: Selection,
+    known: tl.tensor,
+    heads: Heads,
+    order: Order,
     norm: Norm | None,
 ) -> None:
+    changes_rest: tl.constexpr = norm is not None or heads.gain is not None
+    # Where angles cannot make NaN of a token that has no position or no place, this does.
+    poisons: tl.constexpr = heads.span.pairs == 0 and not heads.passes
     for i in tl.static_range(heads.block):
-        x = Channels(*loaded[i])
-        if norm is not None:
-            x = times(to_unit_rms(widened(x), norm.eps, heads.size, True)[0], Channels(*weight))
-        first, second = turn(x.first.to(tl.float32), x.second.to(tl.float32), cos, sin)
-        y = Channels(first, second, x.rest)
+        y = poisoned(ys[i], known) if poisons else ys[i]
         if heads.copy is not None:
-            store_copy(y, scales[i], copies, heads, program, i, rotation)
-        if heads.target is None and norm is None:
-            y = Channels(first, second, ())  # the rest is there already
-        rows = rows_of(
-            heads.source if heads.target is None else heads.target, own, heads, program, i
-        )
-        store_channels(rows, y, rotation, heads.size, rotation.writes_adjacent)
+            copied = as_copied(y, heads, scales[i] if heads.copy_scale is not None else None)
+            rows = rows_of(heads.copy, cached if heads.copy_is_cached else own, which[i])
+            store_chunks(rows, copied, heads.span, order.writes_adjacent)
+        if heads.target is not None:
+            rows = rows_of(heads.target, own, which[i])
+            store_chunks(rows, y, heads.span, order.writes_adjacent)
+        elif heads.in_place and poisons and not changes_rest:  # the other tokens stay as they are
+            lost = Selection(own.outer, own.inner, own.channel, own.mask & ~known)
+            rows = rows_of(heads.source, lost, which[i])
+            store_chunks(rows, poisoned(y, False), heads.span, order.writes_adjacent)
+        elif heads.in_place:
+            rows = rows_of(heads.source, own, which[i])
+            store_chunks(rows, y, heads.span, order.writes_adjacent, changes_rest)
 
 
 @triton.jit
-def store_copy(
-    y: Channels,
-    scale: tl.tensor,
-    copies: Selection,
-    heads: Heads,
-    program: Program,
-    i: tl.constexpr,
-    rotation: Rotation,
-) -> None:
-    rest = ()
-    for chunk in tl.static_range(len(y.rest)):
-        rest += (as_copied(y.rest[chunk], heads, scale),)
-    first, second = as_copied(y.first, heads, scale), as_copied(y.second, heads, scale)
-    rows = rows_of(heads.copy, copies, heads, program, i)
-    store_channels(
-        rows, Channels(first, second, rest), rotation, heads.size, rotation.writes_adjacent
-    )
+def poisoned(x: tl.tuple, known: tl.tensor) -> tl.tuple:
+    y = ()
+    for chunk in tl.static_range(len(x)):
+        y += (tl.where(known, x[chunk], not_a_number().to(x[chunk].dtype)),)
+    return y
+
+
+@triton.jit
+def as_copied(y: tl.tuple, heads: Heads, scale: tl.tensor | None) -> tl.tuple:
+    """What the copy stores: y as the tensor itself would hold it, over the fp8 scale."""
+    copied = ()
+    for chunk in tl.static_range(len(y)):
+        x = y[chunk].to(heads.source.base.dtype.element_ty)
+        copied += (x if scale is None else tl.div_rn(x.to(tl.float32), scale),)
+    return copied

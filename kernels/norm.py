@@ -1,10 +1,21 @@
-"""RMS norm over a head, forward and backward."""
+"""RMS norm and LayerNorm, over a head or a whole token, forward and backward.
+
+The functions take a tuple of the heads that share their statistics.
+"""
 
 import triton
 import triton.language as tl
 
-from rope_triton.kernels.arguments import Heads, Norm, Rotation
-from rope_triton.kernels.channels import Channels, Rows, load_channels
+from rope_triton.kernels.channels import (
+    Rows,
+    channels_exist,
+    load_chunks,
+    plus,
+    scaled,
+    times,
+    widened,
+)
+from rope_triton.kernels.parameters import Batch, Heads, Norm, Span, Strided
 from rope_triton.kernels.tokens import Tokens
 
 
@@ -24,67 +35,151 @@ def row_sums(x: tl.tensor, ordered: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def mean_product(x: Channels, y: Channels, size: tl.constexpr, ordered: tl.constexpr) -> tl.tensor:
-    total = row_sums(tl.fma(x.first, y.first, x.second * y.second), ordered)
-    if len(x.rest):
-        products = x.rest[0] * y.rest[0]
-        for chunk in tl.static_range(1, len(x.rest)):
-            products = tl.fma(x.rest[chunk], y.rest[chunk], products)
-        total += row_sums(products, ordered)
-    return total * (1.0 / size)
+def head_sum(x: tl.tuple, y: tl.tuple | None, span: Span, ordered: tl.constexpr) -> tl.tensor:
+    """Of x times y, or of x alone. The chunks of one width are added up first."""
+    first_rest: tl.constexpr = len(x) - span.rest_chunks
+    for chunk in tl.static_range(len(x)):
+        if chunk == 0 or chunk == first_rest:
+            terms = x[chunk] if y is None else x[chunk] * y[chunk]
+        else:
+            terms = x[chunk] + terms if y is None else tl.fma(x[chunk], y[chunk], terms)
+        if chunk == first_rest - 1 or (first_rest == 0 and chunk == len(x) - 1):
+            total = row_sums(terms, ordered)
+        elif chunk == len(x) - 1:
+            total += row_sums(terms, ordered)
+    return total
 
 
 @triton.jit
-def widened(x: Channels) -> Channels:
-    rest = ()
-    for chunk in tl.static_range(len(x.rest)):
-        rest += (x.rest[chunk].to(tl.float32),)
-    return Channels(x.first.to(tl.float32), x.second.to(tl.float32), rest)
+def fold_heads(sums: tl.tuple) -> tl.tensor:
+    """Add the upper half to the lower, again and again, as if zeros made up a power of two."""
+    if len(sums) == 1:
+        total = sums[0]
+    else:
+        half: tl.constexpr = triton.next_power_of_2(len(sums)) // 2
+        folded = ()
+        for i in tl.static_range(half):
+            folded += (sums[i] + sums[i + half] if i + half < len(sums) else sums[i],)
+        total = fold_heads(folded)
+    return total
 
 
 @triton.jit
-def everywhere(value: tl.tensor, like: Channels) -> Channels:
-    return Channels(value, value, (value,) * len(like.rest))
+def fold_lanes(sums: tl.tensor, ordered: tl.constexpr) -> tl.tensor:
+    """`fold_heads` goes on, across the lanes of a [token, lane] tile."""
+    if not ordered:
+        total = tl.sum(sums, 1, keep_dims=True)
+    elif sums.shape[1] == 1:
+        total = sums
+    else:
+        total = fold_lanes(tl.sum(sums.reshape(sums.shape[0], 2, sums.shape[1] // 2), 1), True)
+    return total
 
 
 @triton.jit
-def times(x: Channels, y: Channels) -> Channels:
-    rest = ()
-    for chunk in tl.static_range(len(x.rest)):
-        rest += (x.rest[chunk] * y.rest[chunk],)
-    return Channels(x.first * y.first, x.second * y.second, rest)
+def mean(
+    xs: tl.tuple, ys: tl.tuple | None, batch: Batch, heads: Heads, norm: Norm, ordered: tl.constexpr
+) -> tl.tensor:
+    sums = ()
+    for i in tl.static_range(len(xs)):
+        sums += (head_sum(xs[i], None if ys is None else ys[i], heads.span, ordered),)
+    total = fold_heads(sums)
+    if batch.lanes > 1:
+        by_token = total.reshape(batch.tile_rows // batch.lanes, batch.lanes)
+        total = fold_lanes(by_token, ordered).broadcast_to(by_token.shape).reshape(total.shape)
+    count: tl.constexpr = heads.heads * batch.freq_rows if norm.over_token else 1
+    return total * (1.0 / (heads.span.size * count))
 
 
 @triton.jit
-def plus(x: Channels, y: Channels) -> Channels:
-    rest = ()
-    for chunk in tl.static_range(len(x.rest)):
-        rest += (x.rest[chunk] + y.rest[chunk],)
-    return Channels(x.first + y.first, x.second + y.second, rest)
+def centered(
+    xs: tl.tuple, which: tl.tuple, batch: Batch, heads: Heads, norm: Norm, ordered: tl.constexpr
+) -> tl.tuple:
+    """The tile's padding stays zero."""
+    average, exist = mean(xs, None, batch, heads, norm, ordered), channels_exist(heads.span)
+    ys = ()
+    for i in tl.static_range(len(xs)):
+        y = ()
+        for chunk in tl.static_range(len(exist)):
+            y += (tl.where(which[i][1] & exist[chunk], xs[i][chunk] - average, 0.0),)
+        ys += (y,)
+    return ys
 
 
 @triton.jit
-def load_weight(heads: Heads, norm: Norm, rotation: Rotation, tokens: Tokens) -> Channels:
-    # Loaded in the activations' shape, it lands in the threads that need it.
-    start = heads.weight.base + tl.zeros_like(tokens.flat)
-    rows = Rows(start, heads.weight.strides[0], tl.full((), True, tl.int1))
-    weight = widened(load_channels(rows, rotation, heads.size, rotation.reads_adjacent))
-    return plus(weight, everywhere(norm.weight_offset, weight))
+def standardized(
+    xs: tl.tuple,
+    which: tl.tuple,
+    eps: tl.tensor,
+    batch: Batch,
+    heads: Heads,
+    norm: Norm,
+    ordered: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor]:
+    """fp32 heads with a mean square of 1, and the factor that did it."""
+    if norm.center:
+        xs = centered(xs, which, batch, heads, norm, ordered)
+    factor = tl.rsqrt(mean(xs, xs, batch, heads, norm, ordered) + eps)
+    units = ()
+    for i in tl.static_range(len(xs)):
+        units += (scaled(xs[i], factor),)
+    return units, factor
 
 
 @triton.jit
-def to_unit_rms(
-    x: Channels, eps: tl.tensor, size: tl.constexpr, ordered: tl.constexpr
-) -> tuple[Channels, tl.tensor]:
-    """x over its root mean square, and the factor that did it."""
-    factor = tl.rsqrt(mean_product(x, x, size, ordered) + eps)
-    return times(x, everywhere(factor, x)), factor
+def standardized_gradient(
+    grads: tl.tuple,
+    units: tl.tuple,
+    factor: tl.tensor,
+    which: tl.tuple,
+    batch: Batch,
+    heads: Heads,
+    norm: Norm,
+) -> tl.tuple:
+    """From the gradient of `standardized`'s result to that of its input."""
+    along_unit = -mean(grads, units, batch, heads, norm, False)
+    if norm.center:
+        grads = centered(grads, which, batch, heads, norm, False)
+    found = ()
+    for i in tl.static_range(len(grads)):
+        found += (scaled(plus(grads[i], scaled(units[i], along_unit)), factor),)
+    return found
 
 
 @triton.jit
-def unit_rms_gradient(
-    grad: Channels, unit: Channels, factor: tl.tensor, size: tl.constexpr
-) -> Channels:
-    """From the gradient of `to_unit_rms`'s result to that of its input."""
-    along_unit = times(unit, everywhere(-mean_product(grad, unit, size, False), unit))
-    return times(plus(grad, along_unit), everywhere(factor, grad))
+def load_parameter(
+    tensor: Strided | None,
+    which: tl.tuple,
+    heads: Heads,
+    norm: Norm,
+    adjacent: tl.constexpr,
+    tokens: Tokens,
+) -> tl.tuple:
+    """A weight or a bias, for each of a program's heads."""
+    loaded = ()
+    for i in tl.static_range(len(which)):
+        if tensor is None:
+            loaded += ((),)
+        elif i == 0 or norm.per_head:
+            # Loaded in the activations' shape, it lands in the threads that need it.
+            start = tensor.base + tl.zeros_like(tokens.flat)
+            mask = tl.full((), True, tl.int1)
+            if norm.per_head:
+                start, mask = start + which[i][0] * tensor.strides[0], which[i][1]
+            loaded += (load_chunks(Rows(start, tensor.strides[1], mask), heads.span, adjacent),)
+        else:
+            loaded += (loaded[0],)
+    return loaded
+
+
+@triton.jit
+def weighted(x: tl.tuple, weight: tl.tuple, heads: Heads, norm: Norm) -> tl.tuple:
+    if heads.weight is not None:
+        x = times(x, plus(widened(weight), (norm.weight_offset,) * len(x)))
+    return x
+
+
+@triton.jit
+def affine(x: tl.tuple, weight: tl.tuple, bias: tl.tuple, heads: Heads, norm: Norm) -> tl.tuple:
+    x = weighted(x, weight, heads, norm)
+    return x if heads.bias is None else plus(x, widened(bias))

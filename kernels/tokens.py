@@ -1,7 +1,8 @@
-"""Which tokens and heads a program owns, and where they are in their sequence and in the cache.
+"""Which tokens and heads a program owns.
 
-Every tile in these kernels is [token, channel], for one head. A program unrolls a few heads of q
+Every tile in these kernels is [tile row, channel], for one head. A program unrolls a few heads of q
 and of k, so each thread meets the same token and channels in all and computes their angles once.
+A tile row is usually a token. For a norm over a whole token, it is one lane of that token's heads.
 """
 
 from typing import NamedTuple
@@ -9,20 +10,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from rope_triton.kernels.arguments import Batch, Pages, Rotation, Strided
+from rope_triton.kernels.parameters import Batch, Heads, Span, Strided, Team
 
 
-class Program(NamedTuple):
-    """Neighbouring programs take neighbouring heads, which usually lie together in memory."""
+class Share(NamedTuple):
+    """A block of heads. The fields are scalars, or with lanes, [tile row, 1]."""
 
-    token_block: tl.tensor
-    group: tl.tensor  # `freq_row` and `share` as one index
     freq_row: tl.tensor
-    share: tl.tensor
+    number: tl.tensor  # among those of its row of frequencies
+    exists: tl.tensor
 
 
 class Tokens(NamedTuple):
-    """Each field is [token, 1]."""
+    """Each field is [tile row, 1]."""
 
     flat: tl.tensor
     part: tl.tensor  # which `pair_block` of the token's pairs this tile row holds
@@ -30,13 +30,6 @@ class Tokens(NamedTuple):
     row: tl.tensor
     present: tl.tensor  # not past the end of the input
     live: tl.tensor  # present, and inside a sequence
-
-
-class Slots(NamedTuple):
-    block: tl.tensor
-    row: tl.tensor
-    usable: tl.tensor
-    past_end: tl.tensor
 
 
 @triton.jit
@@ -52,53 +45,56 @@ def address(tensor: Strided, first: tl.tensor, second: tl.tensor, third: tl.tens
 
 
 @triton.jit
-def find_program(batch: Batch) -> Program:
-    groups: tl.constexpr = batch.freq_rows * batch.shares
-    group = tl.program_id(0) % groups
-    return Program(tl.program_id(0) // groups, group, group // batch.shares, group % batch.shares)
+def is_in(batch: Batch, team: Team) -> tl.tensor:
+    """Whether this program works on the team's tensors."""
+    program = tl.program_id(0) % batch.programs - team.first_program
+    return (program >= 0) & (program < team.programs)
 
 
 @triton.jit
-def find_tokens(batch: Batch, token_block: tl.tensor) -> Tokens:
-    tile_row = token_block * batch.block + tl.arange(0, batch.block)[:, None]
-    flat, part = tile_row // batch.parts, tile_row % batch.parts
+def find_share(batch: Batch, team: Team, rows: tl.constexpr) -> Share:
+    """Neighbouring programs take neighbouring heads, which usually lie together in memory."""
+    if batch.lanes > 1:
+        member = tl.arange(0, rows)[:, None] % batch.lanes
+        exists = member < batch.freq_rows * team.shares
+    else:
+        member = tl.program_id(0) % batch.programs - team.first_program
+        exists = tl.full((), True, tl.int1)
+    if batch.freq_rows == 1:
+        share = Share(tl.full((), 0, tl.int32), member, exists)
+    else:
+        share = Share(member // team.shares, member % team.shares, exists)
+    return share
+
+
+@triton.jit
+def find_head(
+    batch: Batch, team: Team, heads: Heads, share: Share, i: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The index of a share's i-th head, and whether there is such a head."""
+    # Lanes take turns, which keeps the order of a token's sum the same for any number of them.
+    in_row = i * team.shares + share.number if batch.lanes > 1 else share.number * heads.block + i
+    exists = share.exists & (in_row < heads.heads) if heads.padded else share.exists
+    return share.freq_row * heads.heads + in_row, exists
+
+
+@triton.jit
+def find_tokens(batch: Batch, tile: tl.tensor, begin: tl.tensor, end: tl.tensor) -> Tokens:
+    """The tokens of a tile. Those from `begin` to `end` lie in a sequence."""
+    tile_row = tl.arange(0, batch.tile_rows)[:, None]
+    if batch.lanes > 1:
+        flat = tile * (batch.tile_rows // batch.lanes) + tile_row // batch.lanes
+        part = tl.zeros_like(flat)
+    else:
+        tile_row += tile * batch.tile_rows
+        flat, part = tile_row // batch.parts, tile_row % batch.parts
     present = flat < batch.tokens
-    live = present
-    if batch.cu_seqlens is not None:
-        begin = tl.load(batch.cu_seqlens.base)
-        end = tl.load(element(batch.cu_seqlens, batch.sequences))
-        live = present & (flat >= begin) & (flat < end)
+    live = present if batch.cu_seqlens is None else present & (flat >= begin) & (flat < end)
     sequence = (flat.to(tl.uint32) // batch.length.to(tl.uint32)).to(tl.int32)
     return Tokens(flat, part, sequence, flat - sequence * batch.length, present, live)
 
 
 @triton.jit
-def find_pairs(rotation: Rotation, tokens: Tokens) -> tl.tensor:
-    """[token, pair] indices. What is loaded in this shape lands in the threads that need it."""
-    return tokens.part * rotation.pair_block + tl.arange(0, rotation.pair_block)[None, :]
-
-
-@triton.jit
-def find_sequence(batch: Batch, tokens: Tokens) -> tuple[tl.tensor, tl.tensor]:
-    """Each token's sequence, and its index in that sequence."""
-    sequence, index = tokens.batch, tokens.row
-    if batch.cu_seqlens is not None:
-        # Bisect for the last boundary at or before the token, which skips empty sequences.
-        sequence = tl.zeros_like(tokens.flat)
-        candidates = batch.sequences
-        while candidates > 1:
-            half = candidates // 2
-            boundary = tl.load(element(batch.cu_seqlens, sequence + half))
-            sequence = tl.where(boundary <= tokens.flat, sequence + half, sequence)
-            candidates -= half
-        index = tokens.flat - tl.load(element(batch.cu_seqlens, sequence))
-    return sequence, index
-
-
-@triton.jit
-def find_slots(pages: Pages, tokens: Tokens) -> Slots:
-    has_slot = tokens.flat < pages.slot_count
-    slot = tl.load(element(pages.slots, tokens.flat), has_slot, other=-1).to(tl.int64)
-    past_end = slot >= pages.capacity
-    block = (slot.to(tl.uint64) // pages.block_size).to(tl.int64)
-    return Slots(block, slot - block * pages.block_size, (slot >= 0) & ~past_end, past_end)
+def find_pairs(span: Span, tokens: Tokens) -> tl.tensor:
+    """[tile row, pair] indices. What is loaded in this shape lands in the threads that need it."""
+    return tokens.part * span.pair_block + tl.arange(0, span.pair_block)[None, :]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rope_triton.call import as_axes
-from rope_triton.checks import MAX_AXES, MAX_HEAD_DIM, check_int
+from rope_triton._core.packing import as_ints
+from rope_triton._core.validators import MAX_AXES, MAX_HEAD_DIM, check_int
 from rope_triton.scaling import Scaling, geometric
 
 
@@ -67,7 +67,7 @@ def grid(*sizes: int, device: torch.device | str | None = None) -> Tensor:
 
 
 def _counts(counts: Sequence[int]) -> tuple[int, ...]:
-    counts = as_axes(counts, "counts")
+    counts = as_ints(counts, "counts")
     if (
         not 1 <= len(counts) <= MAX_AXES
         or min(counts) < 0

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rope_triton import modes
+from rope_triton._core import modes, torch_private
 from rope_triton.scaling import Scaling, geometric
 
 MOST_LENGTHS = 64
@@ -39,7 +39,7 @@ class FrequencyCache:
 
     def get(self, device: torch.device, length: int | None = None) -> Tensor:
         """`length` is None for the short frequencies."""
-        if torch.compiler.is_compiling() or modes.any_active():  # a tracer's tensors cannot be kept
+        if torch_private.is_watched():  # a tracer's tensors cannot be kept
             return (self.short if length is None else self._compute(length)).to(
                 device, non_blocking=True
             )
@@ -56,13 +56,15 @@ class FrequencyCache:
                 f"the frequencies are not on {device} yet, and a CUDA graph cannot capture the "
                 "copy. Make the same call once before capturing."
             )
-        long_keys = [key for key in list(self._ready) if key[1] is not None]
-        for key in long_keys[:-MOST_LENGTHS]:
-            self._ready.pop(key, None)
+        long_keys = [key for key in list(self._ready) if key[0] == device and key[1] is not None]
+        if len(long_keys) >= MOST_LENGTHS:
+            if device.type == "cuda":  # any stream may still be reading them
+                torch.cuda.synchronize(device)
+            for key in long_keys[: MOST_LENGTHS // 2]:
+                self._ready.pop(key, None)
         with torch.inference_mode(False):
-            freqs = self.short if length is None else self._compute(length)
-            # Waiting for the short ones, once, makes them safe on every stream.
-            freqs = freqs.to(device, non_blocking=length is not None and device.type == "cuda")
+            # Waiting for the copy, once, makes it safe on every stream.
+            freqs = (self.short if length is None else self._compute(length)).to(device)
         return self._ready.setdefault((device, length), freqs)
 
     def __getstate__(self) -> dict[str, Any]:

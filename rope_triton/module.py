@@ -1,16 +1,23 @@
 """`Rope`: a model's rotation as an `nn.Module`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self, get_args
+from typing import Any, Self, cast, get_args
 
 import torch
 from torch import Tensor, nn
 
-from rope_triton import api, checks, dispatch, layouts, sharding
+from rope_triton import functions
+from rope_triton._core import layouts, modes, validators
+from rope_triton._core.call import NEW, WRITE
+from rope_triton._core.packing import as_ints, pack_rotation, split_offset
+from rope_triton._core.validators import describe
+from rope_triton._routing.router import route
 from rope_triton.arguments import KVCache, Layout, Pairing, QKNorm
-from rope_triton.call import as_axes, describe, flatten_rotation
 from rope_triton.frequency_cache import FrequencyCache
 from rope_triton.scaling import Scaling
+
+# The frequencies are made from these, once.
+_RECIPE = ("head_dim", "rotary_dim", "base", "scaling", "learnable")
 
 
 class Rope(nn.Module):
@@ -38,7 +45,7 @@ class Rope(nn.Module):
         rotary_dim: int | None = None,
         scaling: Scaling | None = None,
         pairing: Pairing = "half",
-        rotary_start: int = 0,
+        rotary_start: int | tuple[int, int] = 0,
         axes: Sequence[int] | None = None,
         learnable: bool = False,
         frequencies: Tensor | None = None,
@@ -46,29 +53,29 @@ class Rope(nn.Module):
     ) -> None:
         super().__init__()
         _check_recipe(base, scaling, learnable, frequencies)
-        checks.check_choice("pairing", pairing, get_args(Pairing))
-        checks.check_int("head_dim", head_dim, 2)
-        checks.check_int("rotary_start", rotary_start, 0)
+        validators.check_choice("pairing", pairing, get_args(Pairing))
+        validators.check_int("head_dim", head_dim, 2)
+        validators.check_starts("rotary_start", rotary_start)
+        start = rotary_start[0] if isinstance(rotary_start, tuple) else rotary_start
         if rotary_dim is None:
-            rotary_dim = (
-                head_dim - rotary_start if frequencies is None else 2 * frequencies.shape[-1]
-            )
-        checks.check_int("rotary_dim", rotary_dim, 2)
-        if rotary_dim % 2 or rotary_start + rotary_dim > head_dim:
+            rotary_dim = head_dim - start if frequencies is None else 2 * frequencies.shape[-1]
+        validators.check_int("rotary_dim", rotary_dim, 2)
+        if rotary_dim % 2 or start + rotary_dim > head_dim:
             raise ValueError(
                 f"rotary_dim must be even and fit in head_dim={head_dim} "
                 f"from rotary_start={rotary_start}, got {rotary_dim}"
             )
-        checks.check_rotary_span(rotary_start, rotary_dim, head_dim)
+        validators.check_rotary_span(start, rotary_dim, head_dim)
         self.head_dim, self.rotary_dim, self.rotary_start = head_dim, rotary_dim, rotary_start
         self.base, self.scaling, self.pairing, self.learnable = base, scaling, pairing, learnable
         if scale is None:
             scale = 1.0 if scaling is None else scaling.scale
-        checks.check_number("scale", scale)
+        validators.check_number("scale", scale)
         self.scale = float(scale)
-        self.axes = None if axes is None else as_axes(axes)
+        self.axes = None if axes is None else as_ints(axes, "axes")
         if self.axes is not None:
-            checks.check_axes(self.axes, rotary_dim // 2)
+            validators.check_axes("axes", self.axes)
+            validators.check_axis_count(self.axes, rotary_dim // 2)
 
         self._stable_length = None if scaling is None else scaling.stable_length
         self._cache = FrequencyCache(base, rotary_dim, scaling, frequencies)
@@ -101,18 +108,24 @@ class Rope(nn.Module):
         cu_seqlens: Tensor | None = None,
         norm: QKNorm | None = None,
         seq_len: int | None = None,
+        inverse: bool = False,
+        q_gain: float | Tensor | None = None,
+        out: tuple[Tensor, Tensor | None] | None = None,
+        pdl: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """`apply_rope`, or `apply_rope_` with `inplace=True`.
 
         `seq_len` chooses the frequencies of a scaling that depends on the length. In a decode
         loop, pass the length that the sequence may reach, in every call.
         """
+        if inplace and out is not None:
+            raise ValueError(f"out must be None with inplace=True, got {describe(out)}")
         freqs = self._freqs_for(q, positions, layout, offset, cu_seqlens, seq_len)
-        call = flatten_rotation(
-            q, k, freqs, positions, layout, offset, cu_seqlens,
-            self.pairing, self.rotary_start, self.scale, self.axes, False, norm,
+        tensors, options, offset = pack_rotation(
+            WRITE if inplace else NEW, q, k, freqs, positions, layout, offset, cu_seqlens,
+            self.pairing, self.rotary_start, self.scale, self.axes, inverse, norm, q_gain, out, pdl,
         )  # fmt: skip
-        return dispatch.rotate_(*call) if inplace else dispatch.rotate(*call)
+        return route(tensors, options, offset)  # type: ignore[no-any-return]
 
     def apply_qkv(
         self,
@@ -125,13 +138,18 @@ class Rope(nn.Module):
         cu_seqlens: Tensor | None = None,
         norm: QKNorm | None = None,
         seq_len: int | None = None,
+        inverse: bool = False,
+        q_gain: float | Tensor | None = None,
+        out: tuple[Tensor, Tensor] | None = None,
+        pdl: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`apply_rope_qkv` with this rotation."""
         freqs = self._freqs_for(qkv, positions, layout, offset, cu_seqlens, seq_len)
-        return api.apply_rope_qkv(
+        return functions.apply_rope_qkv(
             qkv, freqs, positions, layout=layout, num_kv_heads=num_kv_heads, offset=offset,
-            cu_seqlens=cu_seqlens, norm=norm, pairing=self.pairing,
-            rotary_start=self.rotary_start, scale=self.scale, axes=self.axes,
+            cu_seqlens=cu_seqlens, pairing=self.pairing, rotary_start=self.rotary_start,
+            scale=self.scale, axes=self.axes, inverse=inverse, norm=norm, q_gain=q_gain, out=out,
+            pdl=pdl,
         )  # fmt: skip
 
     def apply_and_cache_(
@@ -140,20 +158,30 @@ class Rope(nn.Module):
         k: Tensor,
         v: Tensor | None,
         cache: KVCache,
-        slots: Tensor,
-        positions: Tensor,
+        slots: Tensor | None,
+        positions: Tensor | None,
         *,
+        layout: Layout = "thd",
+        offset: int | Tensor = 0,
         norm: QKNorm | None = None,
         seq_len: int | None = None,
+        inverse: bool = False,
+        q_gain: float | Tensor | None = None,
+        out: tuple[Tensor | None, ...] | None = None,
         q_fp8: Tensor | None = None,
-        q_scale: Tensor | None = None,
+        q_scale: Tensor | float | None = None,
+        q_nope: tuple[Tensor, Tensor] | None = None,
+        write_q: bool = True,
+        write_k: bool = True,
         pdl: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """`apply_rope_and_cache_` with this rotation."""
-        return api.apply_rope_and_cache_(
-            q, k, v, cache, slots, self._freqs_for(q, positions, "thd", 0, None, seq_len),
-            positions, norm=norm, q_fp8=q_fp8, q_scale=q_scale, pdl=pdl, pairing=self.pairing,
-            rotary_start=self.rotary_start, scale=self.scale, axes=self.axes,
+        freqs = self._freqs_for(q, positions, layout, offset, None, seq_len)
+        return functions.apply_rope_and_cache_(
+            q, k, v, cache, slots, freqs, positions, layout=layout, offset=offset,
+            pairing=self.pairing, rotary_start=self.rotary_start, scale=self.scale, axes=self.axes,
+            inverse=inverse, norm=norm, q_gain=q_gain, out=out, q_fp8=q_fp8, q_scale=q_scale,
+            q_nope=q_nope, write_q=write_q, write_k=write_k, pdl=pdl,
         )  # fmt: skip
 
     def frequencies(self, seq_len: int | None = None) -> Tensor:
@@ -165,7 +193,15 @@ class Rope(nn.Module):
 
     def reset_parameters(self) -> None:
         if self.learnable:
-            sharding.assign(self.freqs, self._cache.short)
+            values, freqs = self._cache.short, cast(Any, self.freqs)
+            if modes.is_dtensor(freqs):
+                from torch.distributed.tensor import distribute_tensor
+
+                values = distribute_tensor(
+                    values, freqs.device_mesh, freqs.placements, src_data_rank=None
+                )
+            with torch.no_grad():
+                freqs.copy_(values)
 
     def extra_repr(self) -> str:
         shown = ("base", "rotary_dim", "rotary_start", "pairing", "scaling", "learnable")
@@ -190,9 +226,9 @@ class Rope(nn.Module):
             return self._learned()
         length = None
         if self._stable_length is not None:
-            if seq_len is None:
-                seq_len = self._length_of_call(q, positions, layout, offset, cu_seqlens)
-            length = self._regime(seq_len)
+            length = self._regime(
+                self._length_of_call(q, positions, layout, offset, cu_seqlens, seq_len)
+            )
         if length is None and (short := self._short).device == q.device:
             return short
         return self._cache.get(q.device, length)
@@ -201,21 +237,34 @@ class Rope(nn.Module):
         """The length that stands for `seq_len`; None where the short frequencies serve."""
         if seq_len is None:
             return None
-        checks.check_int("seq_len", seq_len, 0)
+        validators.check_int("seq_len", seq_len, 0)
         if self.scaling is None or self._stable_length is None or seq_len <= self._stable_length:
             return None
         return self.scaling.equivalent_length(seq_len)
 
     def _length_of_call(
-        self, q: Tensor, positions: Any, layout: str, offset: Any, cu_seqlens: Any
-    ) -> int:
+        self, q: Tensor, positions: Any, layout: str, offset: Any, cu_seqlens: Any, seq_len: Any
+    ) -> Any:
         assert self._stable_length is not None
-        checks.check_choice("layout", layout, layouts.DIMENSIONS)
-        if positions is None and isinstance(offset, (int, torch.SymInt)):
-            end: Any = offset + q.shape[min(layouts.DIMENSIONS[layout][1], q.ndim - 1)]
-            # Either whole sequences, or tokens whose earlier keys had the short frequencies too.
-            if end <= self._stable_length or (offset == 0 and cu_seqlens is None):
-                return max(end, 0)  # type: ignore[no-any-return]
+        validators.check_choice("layout", layout, layouts.DIMENSIONS)
+        end = None
+        if positions is None and not isinstance(offset, Tensor):
+            end = (
+                split_offset(offset, "offset")[1]
+                + q.shape[min(layouts.DIMENSIONS[layout][1], q.ndim - 1)]
+            )
+        if seq_len is not None:
+            validators.check_int("seq_len", seq_len, 0)
+            # Of packed sequences, the host knows only that each starts at the offset.
+            if end is not None and (least := end if cu_seqlens is None else offset + 1) > seq_len:
+                raise ValueError(
+                    f"seq_len must cover the call's positions, which with offset={offset} run to "
+                    f"{least - 1}, got {seq_len}"
+                )
+            return seq_len
+        # Either whole sequences, or tokens whose earlier keys had the short frequencies too.
+        if end is not None and (end <= self._stable_length or (offset == 0 and cu_seqlens is None)):
+            return max(end, 0)
         raise ValueError(
             f"seq_len is needed, got None: {type(self.scaling).__name__} changes its frequencies "
             f"past {self._stable_length} tokens, so these queries might not match earlier keys. "
@@ -233,7 +282,15 @@ class Rope(nn.Module):
         return exact + (rounded - rounded.detach())  # type: ignore[no-any-return]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "freqs" and sharding.is_dtensor(value) and value.dtype == torch.float32:
+        if "_cache" in self.__dict__ and (
+            name in _RECIPE or (name == "freqs" and not self.learnable)
+        ):
+            if name == "freqs" or value != getattr(self, name):
+                raise AttributeError(
+                    f"{name} of a Rope cannot change, since its frequencies are made once, got "
+                    f"{describe(value)}. Build a new Rope; for your own values, pass frequencies=."
+                )
+        elif name == "freqs" and modes.is_dtensor(value) and value.dtype == torch.float32:
             self.__dict__["_shards"] = value
         super().__setattr__(name, value)
 
@@ -272,7 +329,7 @@ class Rope(nn.Module):
 
 
 def _check_recipe(base: float, scaling: Any, learnable: bool, frequencies: Any) -> None:
-    checks.check_number("base", base)
+    validators.check_number("base", base)
     if base <= 1:
         raise ValueError(f"base must be greater than 1, got {base}")
     if scaling is not None and not isinstance(scaling, Scaling):

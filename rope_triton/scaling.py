@@ -12,8 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rope_triton.call import describe
-from rope_triton.checks import check_int, check_number
+from rope_triton._core.validators import check_int, check_number, describe
 
 
 def geometric(base: float, rotary_dim: int) -> Tensor:

@@ -15,7 +15,7 @@ os.environ["ROPE_TRITON_AUTOTUNE"] = "0"  # the tuner's own tests turn it on
 
 from hypothesis import settings
 
-from rope_triton.launch import plans, runtime, tuner
+from rope_triton._launch import plans, runtime, tuner
 from tests import interpreter_fixes
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=12)
@@ -27,11 +27,12 @@ LAUNCHES = []
 make_launcher = runtime.make_launcher
 
 
-def make_recording_launcher(binding, ops):
-    launch = make_launcher(binding, ops)
+def make_recording_launcher(binding, device):
+    launch = make_launcher(binding, device)
 
     def record(*args):
-        launch(*args)
+        with torch.profiler.record_function("launch"):
+            launch(*args)
         LAUNCHES.append(binding)
 
     return record
@@ -79,8 +80,8 @@ def use_tile(monkeypatch):
     """Force a tile on the calls that follow."""
 
     def use(tile):
-        plans.forget()
+        plans.known.clear()
         monkeypatch.setattr(tuner, "choose_tile", lambda *_: (tile, True))
 
     yield use
-    plans.forget()
+    plans.known.clear()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rope_triton as rt
-from rope_triton.launch import tiles
+from rope_triton._launch import tiles
 from tests.oracle import (
     DEVICE,
     angles,
@@ -79,7 +79,7 @@ def test_every_tile_gives_the_same_bits(use_tile, launches, dtype, pairing, widt
         got = rt.apply_rope_(q[:count].clone(), k[:count].clone(), frequencies(width), **options)
         assert_same_bits(got[0], want[0][:count])
         assert_same_bits(got[1], want[1][:count])
-    assert len({launch.programs for launch in launches}) > 2
+    assert len({(launch.batch.programs, launch.threads) for launch in launches}) > 2
 
 
 def test_a_token_does_not_depend_on_its_batch_or_alignment(backend):

@@ -8,7 +8,7 @@ from bench import contenders, gpu_check, kernels, machine, report, targets, tile
 from bench.__main__ import stages
 from bench.cases import MAIN, Case, all_cases
 from bench.rows import attempt
-from rope_triton.launch import plans
+from rope_triton._launch import plans
 
 SMALL = Case("forward", MAIN, "packed", 3)
 
@@ -37,7 +37,7 @@ def test_the_tile_table_launches_the_tile_that_it_names(launches):
     for tile in tiles.TILES[:2]:
         assert tiles.measure(SMALL, tile)["error"] < 0.01
         assert launches[-1].threads == tile.threads
-    plans.forget()
+    plans.known.clear()
 
 
 def test_a_crash_or_a_hang_is_reported(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rope_triton as rt
-from rope_triton.launch import runtime
+from rope_triton._launch import runtime
 from tests.oracle import (
     DEVICE,
     PAIRINGS,
@@ -231,9 +231,9 @@ def test_the_reference_functions_agree():
             "needs an fp8 cache.k",
         ),
         (
-            lambda a: {"cache": new_cache(dtype=FP8[1])._replace(k_scale=2.0)},
+            lambda a: {"cache": new_cache(dtype=FP8[1])._replace(k_scale="2")},
             TypeError,
-            "cache.k_scale must be a tensor",
+            "cache.k_scale must be a number",
         ),
         (lambda a: {"v": None}, ValueError, "v and cache.v must both"),
         (lambda a: {"v": a["k"]}, ValueError, "k is written in place, so it must not overlap v"),
@@ -245,7 +245,6 @@ def test_the_reference_functions_agree():
         ),
         (lambda a: {"slots": randn(5)}, TypeError, "slots must be torch.int32"),
         (lambda a: {"positions": None}, TypeError, "positions must be a tensor"),
-        (lambda a: {"layout": "bsd"}, ValueError, "layout must be 'thd'"),
         (lambda a: {"q_fp8": a["q"].clone()}, TypeError, "q_fp8 must be torch.float8"),
         (lambda a: {"v": a["v"].clone().requires_grad_()}, RuntimeError, "v needs a gradient"),
     ],

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import rope_triton as rt
+from rope_triton._launch import runtime
 from rope_triton.cli import main, plot
-from rope_triton.launch import runtime
 
 CONFIG = {
     "model_type": "llama",

@@ -106,7 +106,7 @@ def test_in_place_adds_no_copy(grad, dynamic):
     with torch.set_grad_enabled(grad):
         got, code = run_and_get_code(torch.compile(rotated, fullgraph=True, dynamic=dynamic), x)
         torch.testing.assert_close(got, rotated(x))
-    assert "rope_triton.rotate" in code[0]
+    assert "ops.rope_triton." in code[0]
     assert "_fused_" not in code[0]  # how inductor names the kernels that it writes
 
 
@@ -119,7 +119,7 @@ def test_cache_calls_clone_nothing(dynamic, one_buffer, launches):
         cache = rt.KVCache(*(stores[0].transpose(1, 2).chunk(2, -1) if one_buffer else stores))
         q, k, v = (x @ weight).view(-1, 6, 8).split([2, 2, 2], 1)
         rope.apply_and_cache_(q, k, v, cache, slots, slots)
-        rt.shift_cached_keys_(cache, slots, rope.frequencies(), 3)
+        rt.shift_cached_keys_(cache, slots[:1], rope.frequencies(), 3)
         return q
 
     x, slots = randn(3, 8), tensor([4, 1, 17])

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 
 import rope_triton as rt
-from rope_triton import layouts
+from rope_triton._core import layouts
 
 RANKS = 2
 
@@ -29,7 +29,11 @@ def variants(layout):
     positions = torch.randint(0, 50, tokens)
     yield {"freqs": freqs, "offset": 7}
     yield {"freqs": freqs, "positions": positions}
-    yield {"freqs": freqs, "positions": torch.randint(0, 50, (3, tokens[-1])), "axes": [0, 1, 2, 2]}
+    yield {
+        "freqs": freqs,
+        "positions": torch.randint(0, 50, (3, 1, tokens[-1])),
+        "axes": [0, 1, 2, 2],
+    }
     yield {"freqs": torch.randn(2, 4)}
     yield {"freqs": rt.CosSin(*torch.randn(2, 50, 4))}
     yield {"freqs": rt.CosSin(*torch.randn(2, *(1, *tokens)[-2:], 4))}

@@ -24,7 +24,6 @@ BAD = [
     ({"k": randn(2, 3, 2, 16)}, ValueError, "k must have shape"),
     ({"k": randn(2, 3, 2, 8).half()}, TypeError, "k must be torch.float32, got torch.float16"),
     ({"k": torch.empty(2, 3, 2, 8, device="meta")}, ValueError, "k must be on q's device.*meta"),
-    ({"freqs": None}, TypeError, "freqs must be a tensor"),
     ({"freqs": tuple(TABLES)}, TypeError, "freqs must be a tensor"),
     ({"freqs": randn(4).bfloat16()}, TypeError, "freqs must be torch.float32, got torch.bfloat16"),
     ({"freqs": randn(8)}, ValueError, "freqs turn 16 channels"),
@@ -57,7 +56,6 @@ BAD = [
     ({"scale": randn(1)}, TypeError, "scale must be a number"),
     ({"inverse": "no"}, TypeError, "inverse must be True or False"),
     ({"norm": randn(8)}, TypeError, "norm must be a QKNorm"),
-    ({"norm": rt.QKNorm(randn(8), None)}, TypeError, "norm.k_weight"),
     ({"norm": rt.QKNorm(randn(4), randn(8))}, ValueError, r"norm.q_weight .*got \[4\]"),
     ({"norm": rt.QKNorm(randn(8), randn(8), -1.0)}, ValueError, "norm.eps"),
 ]

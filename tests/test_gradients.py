@@ -5,7 +5,6 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import rope_triton as rt
-from rope_triton.launch import runtime
 from tests.oracle import (
     DEVICE,
     PAIRINGS,
@@ -70,7 +69,7 @@ def test_norm_frequencies_and_positions_together(
 ):
     q, k = randn(2, 5, 4, 24, grad=True), randn(2, 5, 2, 24, grad=True)
     weights = {4: randn(24, grad=True), 2: randn(24, grad=True)}
-    freqs, positions = randn(rows, width // 2, grad=True), randn(3, 2, 5, grad=True)
+    freqs, positions = randn(rows, width // 2, grad=True), randn(2, 2, 5, grad=True)
     axes, start = [i % 2 for i in range(width // 2)], (24 - width) // 2
     options = {"pairing": pairing, "scale": 0.5, "inverse": inverse}
 
@@ -192,9 +191,9 @@ def test_a_training_step_copies_nothing(kind, bias, launches):
 
 def is_by_interpreter(event):
     """It copies storages back after a launch, and its rounding fixes use PyTorch."""
-    while event.cpu_parent is not None and not event.name.startswith("Rotate"):
+    while event.cpu_parent is not None and event.name != "launch":
         event = event.cpu_parent
-    return runtime.INTERPRETED and event.name.startswith("Rotate")
+    return event.name == "launch"
 
 
 def test_k_alone_has_heads():

@@ -15,9 +15,9 @@ from triton.runtime import _allocation
 
 import rope_triton as rt
 from bench.recording_driver import TARGETS, forget_everything, recording, stack_bytes
-from rope_triton import modes
+from rope_triton._core import modes
+from rope_triton._launch import runtime, tile_store, tiles
 from rope_triton.cli import main
-from rope_triton.launch import runtime, tile_store, tiles
 
 pytestmark = pytest.mark.skipif(runtime.INTERPRETED, reason="needs TRITON_INTERPRET=0")
 TILES = sorted({tile for bucket in tiles.BUCKETS for tile in bucket.tiles})

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import (
 )
 
 import rope_triton as rt
-from rope_triton.launch import plans
+from rope_triton._launch import plans
 from tests.oracle import (
     DEVICE,
     angles,
@@ -264,7 +264,7 @@ def test_right_or_refuses(call, normed, run, in_place):
     torch.manual_seed(1)
     want = run(truth)
     message = "Use apply_rope" if in_place == "refuses" else "modified by an inplace operation"
-    plans.forget()
+    plans.known.clear()
     for _ in range(3):  # a new plan, a known one and a recent one
         torch.manual_seed(1)
         if call is rt.apply_rope or in_place == "right":
@@ -330,7 +330,7 @@ def test_selective_checkpointing_among_plain_layers():
         return layer(*layer(q, k), pairing="interleaved")
 
     def gradients(first):
-        plans.forget()
+        plans.known.clear()
         return torch.autograd.grad(sum(layer(*layer(*layer(*first(*inputs))))).sum(), inputs)
 
     selective = functools.partial(checkpoint, region, use_reentrant=False, context_fn=policy)

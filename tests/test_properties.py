@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import rope_triton as rt
-from rope_triton import overlap
+from rope_triton._core import overlap
 from tests.oracle import PAIRINGS, assert_same_bits, frequencies, randn
 
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -80,5 +80,6 @@ def test_overlap_agrees_with_counting(first, second):
         ).flatten().tolist()
 
     (a, a_cells), (b, b_cells) = build(*first), build(*second)
-    assert overlap.overlaps_itself(a) == (len(set(a_cells)) < len(a_cells))
-    assert overlap.overlap(a, b, b.data_ptr() - a.data_ptr()) == bool({*a_cells} & {*b_cells})
+    assert overlap.has_own_elements(a) == (len(set(a_cells)) == len(a_cells))
+    regions = (overlap.Region.at(*overlap.geometry(x)) for x in (a, b))
+    assert overlap.are_apart(*regions) == {*a_cells}.isdisjoint(b_cells)

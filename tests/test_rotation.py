@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rope_triton as rt
-from rope_triton import torch_rotation
+from rope_triton._eager import backend as eager_backend
 from tests.oracle import (
     DEVICE,
     DTYPES,
@@ -352,7 +352,7 @@ def test_large_input_with_every_option():
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_cpu_backend_in_pieces(layout, monkeypatch):
-    monkeypatch.setattr(torch_rotation, "PIECE_ELEMENTS", 40)
+    monkeypatch.setattr(eager_backend, "PIECE_ELEMENTS", 40)
     batch, heads = 1 if layout == "thd" else 3, 1 if layout == "bsd" else 2
     x, freqs, positions = randn(batch, 7, heads, 8), randn(heads, 4), randint(0, 99, batch, 7)
     got, _ = rt.apply_rope_(to_layout(x, layout), None, freqs, positions, layout=layout)

@@ -11,7 +11,7 @@ from types import ModuleType
 import torch
 
 import rope_triton as rt
-from rope_triton.launch import backend, tile_store
+from rope_triton._launch import backend, tile_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +50,7 @@ def _version(package: str) -> str:
 def _what_runs(device: torch.device) -> str:
     if not backend.uses_kernel(device):
         return "the PyTorch backend (no Triton kernel runs here):"
-    from rope_triton.launch import runtime
+    from rope_triton._launch import runtime
 
     if runtime.INTERPRETED:
         return "the kernel in Triton's interpreter, on the CPU:"

@@ -7,7 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from rope_triton import checks, scaling
+from rope_triton import scaling
+from rope_triton._core import validators
 from rope_triton.cli import source
 from rope_triton.module import Rope
 
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checks.check_int("--length", arguments.length, 2)
+    validators.check_int("--length", arguments.length, 2)
     rope = source.rope_from(arguments, scaling=_scaling(arguments))
     if importlib.util.find_spec("matplotlib") is None:
         raise ValueError("plotting needs matplotlib: pip install matplotlib")

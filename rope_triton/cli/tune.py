@@ -6,10 +6,11 @@ import time
 
 import torch
 
-from rope_triton import checks, config
+from rope_triton import config
+from rope_triton._core import validators
+from rope_triton._launch import backend, tile_store, tiles
 from rope_triton.arguments import QKNorm
 from rope_triton.cli import source
-from rope_triton.launch import backend, tile_store, tiles
 
 # A size well inside each bucket that is tuned.
 TYPICAL_ELEMENTS = [
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     rope, ranks = source.rope_from(arguments), arguments.tensor_parallel
-    checks.check_int("--tensor-parallel", ranks, 1)
+    validators.check_int("--tensor-parallel", ranks, 1)
     counts = [tiles.ceil_div(count, ranks) for count in config.head_counts(arguments.config)]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     _require_tuner(device)
@@ -51,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _require_tuner(device: torch.device) -> None:
     if backend.uses_kernel(device):
-        from rope_triton.launch import runtime, tuner
+        from rope_triton._launch import runtime, tuner
 
         if not tuner.is_enabled():
             raise ValueError("tuning is turned off by ROPE_TRITON_AUTOTUNE=0")

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rope_triton._core.modes import as_constants, is_capturing
+from rope_triton._core.torch_private import constant_result
 from rope_triton.arguments import CosSin, Pairing
-from rope_triton.compiler_fixes import as_constants, constant_result
-from rope_triton.modes import is_capturing
 
 _constants: dict[tuple[Any, ...], Tensor] = {}
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from rope_triton.api import apply_rope, apply_rope_
 from rope_triton.arguments import CosSin
 from rope_triton.compat._common import pairing, shape_of
+from rope_triton.functions import apply_rope, apply_rope_
 
 
 def apply_rotary_emb(
@@ -77,11 +77,13 @@ def apply_rotary_emb_qkv_(
         return qkv
     # A launch reads one pair of tables, so k's own take a second. It must not fail after the first.
     k_tables = _tables(cos if cos_k is None else cos_k, sin if sin_k is None else sin_k)
-    if any((x.shape, x.dtype, x.device) != (cos.shape, cos.dtype, cos.device) for x in k_tables):
-        got = [f"{x.dtype} {list(x.shape)} on {x.device}" for x in (cos, *k_tables)]
+    if any(
+        (x.shape, x.dtype, x.device) != (cos.shape, cos.dtype, cos.device) for x in k_tables[:2]
+    ):
+        got = [f"{x.dtype} {list(x.shape)} on {x.device}" for x in (cos, *k_tables[:2])]
         raise ValueError(f"cos_k and sin_k must be like cos, {got[0]}, got {got[1]} and {got[2]}")
     for x, own in ((q, tables), (k, k_tables)):
-        apply_rotary_emb(x, *own, interleaved, True, seqlen_offsets)
+        apply_rotary_emb(x, *own[:2], interleaved, True, seqlen_offsets)
     return qkv
 
 

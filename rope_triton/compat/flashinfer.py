@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from rope_triton import api
+from rope_triton import functions
 from rope_triton.compat._common import constant, pairing, shape_of, split_cache, with_heads
 from rope_triton.module import Rope
 from rope_triton.scaling import Linear, Llama3
@@ -25,7 +25,7 @@ def apply_rope(
     rope_theta: float = 1e4,
 ) -> Pair:
     recipe = rotary_dim, rope_theta, rope_scale
-    return _rotate(api.apply_rope, q, k, recipe, interleave, None, indptr, offsets)
+    return _rotate(functions.apply_rope, q, k, recipe, interleave, None, indptr, offsets)
 
 
 def apply_rope_inplace(
@@ -39,7 +39,7 @@ def apply_rope_inplace(
     rope_theta: float = 1e4,
 ) -> None:
     recipe = rotary_dim, rope_theta, rope_scale
-    _rotate(api.apply_rope_, q, k, recipe, interleave, None, indptr, offsets)
+    _rotate(functions.apply_rope_, q, k, recipe, interleave, None, indptr, offsets)
 
 
 def apply_rope_pos_ids(
@@ -52,7 +52,7 @@ def apply_rope_pos_ids(
     rope_theta: float = 1e4,
 ) -> Pair:
     recipe = rotary_dim, rope_theta, rope_scale
-    return _rotate(api.apply_rope, q, k, recipe, interleave, pos_ids)
+    return _rotate(functions.apply_rope, q, k, recipe, interleave, pos_ids)
 
 
 def apply_rope_pos_ids_inplace(
@@ -65,7 +65,7 @@ def apply_rope_pos_ids_inplace(
     rope_theta: float = 1e4,
 ) -> None:
     recipe = rotary_dim, rope_theta, rope_scale
-    _rotate(api.apply_rope_, q, k, recipe, interleave, pos_ids)
+    _rotate(functions.apply_rope_, q, k, recipe, interleave, pos_ids)
 
 
 def apply_llama31_rope(
@@ -82,7 +82,7 @@ def apply_llama31_rope(
     old_context_len: int = 8192,
 ) -> Pair:
     recipe = rotary_dim, rope_theta, rope_scale, old_context_len, low_freq_factor, high_freq_factor
-    return _rotate(api.apply_rope, q, k, recipe, interleave, None, indptr, offsets)
+    return _rotate(functions.apply_rope, q, k, recipe, interleave, None, indptr, offsets)
 
 
 def apply_llama31_rope_inplace(
@@ -99,7 +99,7 @@ def apply_llama31_rope_inplace(
     old_context_len: int = 8192,
 ) -> None:
     recipe = rotary_dim, rope_theta, rope_scale, old_context_len, low_freq_factor, high_freq_factor
-    _rotate(api.apply_rope_, q, k, recipe, interleave, None, indptr, offsets)
+    _rotate(functions.apply_rope_, q, k, recipe, interleave, None, indptr, offsets)
 
 
 def apply_llama31_rope_pos_ids(
@@ -115,7 +115,7 @@ def apply_llama31_rope_pos_ids(
     old_context_len: int = 8192,
 ) -> Pair:
     recipe = rotary_dim, rope_theta, rope_scale, old_context_len, low_freq_factor, high_freq_factor
-    return _rotate(api.apply_rope, q, k, recipe, interleave, pos_ids)
+    return _rotate(functions.apply_rope, q, k, recipe, interleave, pos_ids)
 
 
 def apply_llama31_rope_pos_ids_inplace(
@@ -131,7 +131,7 @@ def apply_llama31_rope_pos_ids_inplace(
     old_context_len: int = 8192,
 ) -> None:
     recipe = rotary_dim, rope_theta, rope_scale, old_context_len, low_freq_factor, high_freq_factor
-    _rotate(api.apply_rope_, q, k, recipe, interleave, pos_ids)
+    _rotate(functions.apply_rope_, q, k, recipe, interleave, pos_ids)
 
 
 def apply_rope_with_cos_sin_cache(
@@ -143,7 +143,7 @@ def apply_rope_with_cos_sin_cache(
     is_neox: bool = True,
 ) -> Pair:
     """query and key are `[T, H * D]`; the cache is `[P, R]`, cosines then sines."""
-    q, k = _look_up(api.apply_rope, positions, query, key, head_size, cos_sin_cache, is_neox)
+    q, k = _look_up(functions.apply_rope, positions, query, key, head_size, cos_sin_cache, is_neox)
     return q.reshape_as(query), k.reshape_as(key)
 
 
@@ -155,7 +155,7 @@ def apply_rope_with_cos_sin_cache_inplace(
     cos_sin_cache: Tensor,
     is_neox: bool = True,
 ) -> None:
-    _look_up(api.apply_rope_, positions, query, key, head_size, cos_sin_cache, is_neox)
+    _look_up(functions.apply_rope_, positions, query, key, head_size, cos_sin_cache, is_neox)
 
 
 def _look_up(

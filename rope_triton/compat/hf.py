@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from rope_triton.api import apply_rope
 from rope_triton.arguments import CosSin, Layout
 from rope_triton.compat._common import shape_of
+from rope_triton.functions import apply_rope
 
 # By q's rank, and by where `unsqueeze_dim` puts the heads, counted from the end.
 _LAYOUTS: dict[tuple[int, int], Layout] = {(4, -3): "bhsd", (4, -2): "bshd", (3, -2): "thd"}

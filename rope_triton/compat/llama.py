@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from rope_triton.api import apply_rope
 from rope_triton.arguments import CosSin
 from rope_triton.compat._common import shape_of
+from rope_triton.functions import apply_rope
 from rope_triton.module import Rope
 
 

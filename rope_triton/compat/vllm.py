@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from rope_triton.api import apply_rope_
 from rope_triton.arguments import Layout, QKNorm
 from rope_triton.compat._common import constant, pairing, shape_of, split_cache, with_heads
+from rope_triton.functions import apply_rope_
 
 
 def rotary_embedding(

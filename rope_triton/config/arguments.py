@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from rope_triton._core.validators import check_int, check_rotary_span
 from rope_triton.axes import Axial
-from rope_triton.checks import check_int, check_rotary_span
 from rope_triton.config import layers, position_axes, refusals, scalings
 from rope_triton.config.families import family_of
 from rope_triton.config.layers import Layer

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rope_triton.call import describe
+from rope_triton._core.validators import describe
 from rope_triton.config.families import Family
 from rope_triton.config.settings import Settings, as_dict, as_list, whole
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rope_triton.call import describe
+from rope_triton._core.validators import describe
 from rope_triton.config.families import UNKNOWN, table
 from rope_triton.config.layers import Layer
 from rope_triton.config.settings import Settings

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rope_triton import scaling
-from rope_triton.call import describe
+from rope_triton._core.validators import describe
 from rope_triton.config.layers import Layer
 from rope_triton.config.settings import as_list, flag, positive, whole
 

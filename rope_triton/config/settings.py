@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rope_triton.call import describe
-from rope_triton.checks import check_int, check_number
+from rope_triton._core.validators import check_int, check_number, describe
 from rope_triton.config.families import Family
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rope_triton.call import describe
+from rope_triton._core.validators import describe
 from rope_triton.config.families import UNKNOWN, family_of
 
 MAX_FILE_BYTES = 32 * 2**20  # label maps and quantisation lists take a config to a few MiB

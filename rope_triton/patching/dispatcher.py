@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from rope_triton.api import apply_rope
-from rope_triton.checks import ACTIVATIONS, MAX_HEAD_DIM
+from rope_triton._core.validators import ACTIVATIONS, MAX_HEAD_DIM
+from rope_triton.functions import apply_rope
 from rope_triton.patching.discovery import Site
 from rope_triton.patching.function_probe import Proof, probe_function
 from rope_triton.patching.signature import LAYOUT_OPTION

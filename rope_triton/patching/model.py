@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from torch import nn
 
-from rope_triton.call import describe
+from rope_triton._core.validators import describe
 from rope_triton.patching import discovery, dispatcher, retagging, tagging
 from rope_triton.patching.function_probe import Proof
 from rope_triton.patching.probing import UnprovenError

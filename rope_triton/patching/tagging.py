@@ -65,6 +65,7 @@ def _exact_angles(
     for count, axes in known.axes.items():
         if positions.ndim == 2 if count == 0 else positions.shape[:-2] == (count,):
             dtype = torch.float32 if positions.is_floating_point() else torch.int64
+            positions = positions if axes is None else positions[: max(axes) + 1]
             # Copies, since backward reads them after LongRoPE or the caller may have changed them.
             return (
                 freqs.detach().to(cos.device, torch.float32, copy=True),

@@ -1,0 +1,1 @@
+"""Gradients: the autograd Functions, and the backward pass that they share."""

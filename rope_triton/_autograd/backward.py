@@ -1,0 +1,146 @@
+"""The backward pass of a call, for the Functions and the op alike. It is a call itself."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from rope_triton._core import layouts, library, modes, results, torch_private, write_rules
+from rope_triton._core.call import GRADIENTS, OPERANDS, Call, Tensors
+from rope_triton._core.torch_private import is_watched_past_guards
+from rope_triton._eager import gradients as eager
+from rope_triton._launch import backend, plans
+
+_FIRST_GRADIENT = OPERANDS.index("q_grad")
+
+
+class Tape(NamedTuple):
+    """What a backward pass needs besides tensors. It is the same for every call of a plan."""
+
+    options: tuple[Any, ...]
+    wanted: tuple[str, ...]  # the operands that need gradients
+    learned: tuple[int, ...]  # their places in the packed call
+    is_linear: bool  # neither q nor k is saved
+    outputs: tuple[tuple[int, int], ...]  # the head count and head size of each
+
+    @staticmethod
+    def of(call: Call) -> "Tape":
+        wanted = tuple(field for field, x in call.operands().items() if x.requires_grad)
+        orders = tuple(results.order_of(x) for x in (call.q, call.k) if x is not None)
+        options = call.replace(
+            job=GRADIENTS, wanted=wanted, orders=orders, pdl=False, copies_v=False
+        )
+        outputs = [layouts.sizes(x, call.layout)[2:] for x in (call.q, call.k) if x is not None]
+        if kv_heads := call.kv_heads:
+            ((heads, size),) = outputs
+            outputs = [[heads - 2 * kv_heads, size], [kv_heads, size], [kv_heads, size]]
+        return Tape(
+            options.pack()[1],
+            wanted,
+            tuple(map(OPERANDS.index, wanted)),
+            not write_rules.needs_activations(call),
+            tuple((heads, size) for heads, size in outputs),
+        )
+
+    def save(self, ctx: Any, tensors: Tensors, offset: int) -> None:
+        ctx.save_for_backward(*((None, None, *tensors[2:]) if self.is_linear else tensors))
+        ctx.set_materialize_grads(False)
+        ctx.tape, ctx.offset = self, offset
+
+
+def differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> Tensors:
+    """A gradient for each wanted operand, from one for each output; any of those may be None."""
+    tape, saved = ctx.tape, ctx.saved_tensors
+    q_grad, k_grad, v_grad = (*grads, None, None)[:3]
+    outputs = len(tape.outputs)
+    if q_grad is None or (k_grad is None and outputs > 1) or (v_grad is None and outputs > 2):
+        found = _with_unused_outputs(tape, saved, (q_grad, k_grad, v_grad), ctx.offset)
+    else:
+        found = run_backward(
+            with_gradients(saved, q_grad, k_grad, v_grad), tape.options, ctx.offset
+        )
+    if tape.learned[:2] == (0, 1):
+        return found
+    return *(found[i] for i in (0, 1) if i in tape.learned), *found[2:]
+
+
+def with_gradients(saved: Tensors, *grads: Tensor | None) -> Tensors:
+    return *saved, *(None,) * (_FIRST_GRADIENT - len(saved)), *grads
+
+
+def _with_unused_outputs(tape: Tape, saved: Tensors, grads: Tensors, offset: int) -> Tensors:
+    call = Call.unpack(with_gradients(saved, *grads), tape.options, offset)
+    used = next((grad for grad in grads if grad is not None), None)
+    if used is None:
+        return (None,) * (2 + len(set(tape.wanted) - {"q", "k"}))
+    if tape.is_linear and not call.kv_heads:  # q and k are independent
+        field = "k" if call.q_grad is None else "q"
+        call = call.alone(field).replace(orders=(call.orders[field == "k"],))
+        found = run_backward(*call.pack())[0]
+        return (None, found) if field == "k" else (found, None)
+
+    def zeros(heads: int, size: int) -> Tensor:
+        own = {"h": heads, "d": size}
+        shape = [own.get(letter, n) for letter, n in zip(call.layout, used.shape, strict=True)]
+        return used.new_zeros(size).expand(shape)
+
+    filled = [
+        zeros(*sizes) if grad is None else grad
+        for grad, sizes in zip(grads, tape.outputs, strict=False)
+    ]
+    return run_backward(with_gradients(saved, *filled), tape.options, offset)
+
+
+def may_launch(tensors: Tensors) -> bool:
+    """Whether a backward pass may go straight to its plan, which nothing records or traces."""
+    return (
+        not (torch_private.is_watched() or is_grad_enabled())
+        and modes.all_plain(tensors)
+        and not _needs_pytorch(tensors)
+    )
+
+
+def _needs_pytorch(tensors: Tensors) -> bool:
+    given = [x for x in tensors if x is not None]
+    return (
+        is_grad_enabled()
+        or torch_private.transforms_active(given)
+        or (tensors[0] is not None and not backend.uses_kernel(tensors[0].device))
+        or not (torch.compiler.is_dynamo_compiling() or all(map(torch_private.has_memory, given)))
+    )
+
+
+def run_backward(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Tensors:
+    """dq or dqkv, dk, and a gradient for each other operand that is wanted."""
+    # Only a call that `may_launch` ever has a plan.
+    if not (is_watched_past_guards() or is_grad_enabled()) and (
+        found := plans.run_known(tensors, options, offset)
+    ):
+        return found  # type: ignore[no-any-return]
+    if may_launch(tensors):
+        return plans.run_new(tensors, options, offset)[1]  # type: ignore[no-any-return]
+    call = Call.unpack(tensors, options, offset)
+    if _needs_pytorch(tensors):
+        return eager.gradients(call)
+    dq, *others = _rotate_backward(*library.encode(call))
+    return (dq, None, *others) if call.kv_heads or call.k_grad is None else (dq, *others)
+
+
+def _launch(inputs: list[Tensor], text: str, offset: int) -> list[Tensor]:
+    dq, dk, *others = plans.run(*library.decode(inputs, text, offset))
+    # An op's outputs may not share storage, as the two weights' gradients do.
+    copies = [x.clone(memory_format=torch.contiguous_format) for x in others]
+    return [dq, *copies] if dk is None else [dq, dk, *copies]
+
+
+def _new_gradients(inputs: list[Tensor], text: str, offset: int) -> list[Tensor]:
+    call = Call.unpack(*library.decode(inputs, text, offset))
+    others = [getattr(call, field) for field in call.wanted if field not in ("q", "k")]
+    activations = results.with_results(*results.unpacked(call))[1]
+    return [*(x for x in activations if x is not None), *(x.new_empty(x.shape) for x in others)]
+
+
+_rotate_backward = library.define(
+    "rotate_backward", f"({library.CALL_SCHEMA}) -> Tensor[]", _launch, _new_gradients
+)

@@ -1,0 +1,1 @@
+"""What every layer needs: the definition of a call, its checks, and what torch is doing."""

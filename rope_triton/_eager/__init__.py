@@ -1,0 +1,1 @@
+"""A call in plain PyTorch. `reference` needs nothing above this layer."""

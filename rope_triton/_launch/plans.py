@@ -1,0 +1,125 @@
+"""Check and prepare a call once; later calls run the few lines of Python that this leaves.
+
+A plan holds for any token count, batch size, table length or stride. Its lines repeat every
+comparison that the checks made, allocate the results, and launch.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rope_triton._core import checks, memory, results, torch_private
+from rope_triton._core.call import DEFAULTS, NEW, OPTIONS, Call, Tensors
+from rope_triton._core.symbols import Script, code_of
+from rope_triton._eager import backend as eager_backend
+from rope_triton._launch import backend, sums
+from rope_triton._launch.binding import Binding, bind
+from rope_triton._launch.stand_ins import standing_in
+
+MOST_OPTION_SETS = 2048
+MOST_PLANS = 256  # for each of those
+
+_backend_setting = torch_private.environment_reader(backend.VARIABLE)
+
+
+@dataclass(slots=True)
+class Plan:
+    # Takes a packed call, and returns its results; or None, having written nothing, if it is
+    # another plan's. Autograd sees only the version counters. `run.__doc__` is its source.
+    run: Callable[[Tensors, tuple[Any, ...], int], Any]
+    requires_grad: bool  # some operand does
+    writes: bool  # into the caller's tensors
+    tape: Any = None  # the autograd layer's, made on its first use
+
+
+known: dict[tuple[Any, ...], tuple[Plan, ...]] = {}  # by options, the newest first
+_lock = threading.Lock()
+
+
+def candidates(options: tuple[Any, ...]) -> tuple[Plan, ...]:
+    try:
+        return known.get(options, ())
+    except TypeError:  # making a plan will say which option is no good
+        return ()
+
+
+def run_known(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Any:
+    """None where no plan fits, which is always so for tensors that are not plain."""
+    for plan in candidates(options):
+        if (found := plan.run(tensors, options, offset)) is not None:
+            return found
+    return None
+
+
+def run(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Any:
+    return run_known(tensors, options, offset) or run_new(tensors, options, offset)[1]
+
+
+def run_new(tensors: Tensors, options: tuple[Any, ...], offset: int) -> tuple[Plan, Any]:
+    plan = _make(tensors, options, offset)
+    with _lock:
+        if len(known) >= MOST_OPTION_SETS:
+            known.clear()
+        known[options] = (plan, *known.get(options, ()))[:MOST_PLANS]
+    found = plan.run(tensors, options, offset)
+    assert found is not None, plan.run.__doc__
+    return plan, found
+
+
+def _make(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Plan:
+    real = Call.unpack(tensors, options, offset)
+    checks.check_types(real)
+    memory.check_storages(real)
+
+    script = Script()
+    call = standing_in(script, tensors, options, offset)
+    script.require(f"{script.constant(_backend_setting)}() == {_backend_setting()!r}")
+    checks.check_packed(call)
+    call, v = results.unpacked(call)
+    checks.check_shapes(call)
+    memory.check_writes(call)
+    call, returned = results.with_results(call, v)
+
+    ending = code_of(returned)
+    uses_kernel = backend.uses_kernel(call.q.device)
+    if call.q_grad is not None:
+        binding, partial_sums, totals = sums.fit_with_sums(bind(call), call)
+        _add_launch(script, binding, call)
+        ending += (
+            f" + (*{script.constant(totals)}((tensors, options, offset), {code_of(partial_sums)}),)"
+        )
+    elif uses_kernel:
+        _add_launch(script, bind(call), call)
+    elif call.q.device.type != "meta":
+        _add_eager_run(script, call)
+    if written := real.written():
+        script.add(
+            f"{script.constant(torch.autograd.graph.increment_version)}(({', '.join(written)},))"
+        )
+    script.add(f"return {ending}")
+    requires_grad = any(x is not None and x.requires_grad for x in tensors)
+    return Plan(script.function("tensors, options, offset"), requires_grad, real.job != NEW)
+
+
+def _add_launch(script: Script, binding: Binding, call: Call) -> None:
+    if binding.tensors:
+        from rope_triton._launch import launchers  # imports Triton
+
+        launchers.add_launch(script, binding, call)
+
+
+def _add_eager_run(script: Script, call: Call) -> None:
+    options = {field: x for field in OPTIONS if (x := getattr(call, field)) != DEFAULTS[field]}
+    fields = [f"{field}={x.code}" for field, x in call.operands().items()]
+    fields += [f"{field}={script.constant(x)}" for field, x in options.items()]
+    script.add(
+        f"{script.constant(_run_eagerly)}({script.constant(Call)}({', '.join(fields)}, offset=offset))"
+    )
+
+
+def _run_eagerly(call: Call) -> None:
+    with torch.set_grad_enabled(False):
+        eager_backend.execute(call, may_read=True)

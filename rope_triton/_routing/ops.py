@@ -1,0 +1,123 @@
+"""`torch.library` ops: how compilers, tracers and tensor subclasses see the kernels.
+
+Eager calls on plain tensors never come here, because the dispatcher costs more than they do.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rope_triton._autograd.backward import Tape, differentiate
+from rope_triton._core import library, modes, results, torch_private, write_rules
+from rope_triton._core.call import Call, Tensors
+from rope_triton._core.library import CALL_SCHEMA
+from rope_triton._core.windows import Window
+from rope_triton._launch import plans
+from rope_triton._routing import compiled_writes
+
+
+def rotate(call: Call) -> Tensors:
+    """Into new tensors."""
+    found = _rotate(*library.encode(call.replace(copies_v=call.kv_heads > 0)))
+    return tuple(found) if len(found) > 1 else (found[0], None)
+
+
+def write(call: Call) -> Tensors:
+    """Into the caller's tensors."""
+    call, v = results.unpacked(call)
+    call = call.replace(kv_heads=0)
+    count = len(fields := call.written())
+    inputs, text, offset = library.encode(call, fields)
+    _write(inputs[:count], inputs[count:], text, offset)
+    found = results.with_results(call, v)[1]
+    if torch.compiler.is_compiling() and modes.needs_grad(inputs):
+        # Dynamo would go on taking a frozen q or k for frozen, though it now has a gradient.
+        return tuple(None if x is None else x.view_as(x) for x in found)
+    return found
+
+
+def _launch(inputs: list[Tensor], text: str, offset: int) -> list[Tensor]:
+    found = plans.run(*library.decode(inputs, text, offset))
+    return [found[0]] if found[1] is None else list(found)
+
+
+def _new_outputs(inputs: list[Tensor], text: str, offset: int) -> list[Tensor]:
+    call = Call.unpack(*library.decode(inputs, text, offset))
+    return [x for x in results.with_results(*results.unpacked(call))[1] if x is not None]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+    tensors, options, offset = library.decode(*inputs)
+    Tape.of(Call.unpack(tensors, options, offset)).save(ctx, tensors, offset)
+    ctx.fields = library.read(inputs[1])[0]
+
+
+def _differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> Tensors:
+    found = dict(zip(ctx.tape.wanted, differentiate(ctx, grads), strict=True))
+    return [found.get(field) for field in ctx.fields], None, None
+
+
+_rotate = library.define("rotate", f"({CALL_SCHEMA}) -> Tensor[]", _launch, _new_outputs)
+torch.library.register_autograd("rope_triton::rotate", _differentiate, setup_context=_remember)
+
+
+def _write_through_bases(
+    written: list[Tensor], inputs: list[Tensor], text: str, offset: int
+) -> None:
+    """The compiler misplaces or copies views that an op writes, so pass their bases.
+
+    This runs whenever a graph is traced or run, so it also serves an exported program.
+    """
+    call = Call.unpack(*library.decode([*written, *inputs], text, offset))
+    is_traced = compiled_writes.note_writes(written)
+    write_rules.check_write(call, is_traced)
+    if modes.needs_grad([*written, *inputs]):
+        write_rules.overwrite(call, rotate)
+        return
+    bases: list[Tensor] = []
+    windows: list[int] = []
+    for x in written:
+        base = torch_private.traced_base(x) if is_traced else x
+        index = next((i for i, known in enumerate(bases) if known is base), len(bases))
+        bases[index : index + 1] = [base]
+        window = Window.of(x, base) if base is not x else None
+        windows += (
+            [index, -1] if window is None else [index, x.ndim, window.start, *x.shape, *x.stride()]
+        )
+    _write_windows(bases, inputs, text, offset, windows)
+
+
+def _launch_on_windows(
+    bases: list[Tensor], inputs: list[Tensor], text: str, offset: int, windows: list[int]
+) -> None:
+    written, at = [], 0
+    while at < len(windows):
+        base, rank = bases[windows[at]], windows[at + 1]
+        at += 2
+        if rank >= 0:
+            start, shape, strides = (
+                windows[at],
+                windows[at + 1 : at + 1 + rank],
+                windows[at + 1 + rank : at + 1 + 2 * rank],
+            )
+            base = base.as_strided(shape, strides, base.storage_offset() + start)
+            at += 1 + 2 * rank
+        written.append(base)
+    plans.run(*library.decode(written + inputs, text, offset))
+
+
+_write_windows = library.define(
+    "write_windows_",
+    f"(Tensor(a!)[] bases, {CALL_SCHEMA}, SymInt[] windows) -> ()",
+    _launch_on_windows,
+    lambda *_: compiled_writes.fix_symbolic_offsets(),
+)
+torch.library.define(
+    "rope_triton::write_",
+    f"(Tensor(a!)[] written, {CALL_SCHEMA}) -> ()",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+torch.library.impl("rope_triton::write_", "CompositeImplicitAutograd", _write_through_bases)
+_write = torch.ops.rope_triton.write_.default
