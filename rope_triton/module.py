@@ -10,7 +10,7 @@ from rope_triton import api, checks, dispatch, layouts, sharding
 from rope_triton.arguments import KVCache, Layout, Pairing, QKNorm
 from rope_triton.call import as_axes, describe, flatten_rotation
 from rope_triton.frequency_cache import FrequencyCache
-from rope_triton.scaling import Scaling
+from rope_triton.scaling import Scaling, Temperature
 
 
 class Rope(nn.Module):
@@ -24,11 +24,13 @@ class Rope(nn.Module):
         learnable: Make the frequencies a parameter, `freqs`.
         frequencies: `[R/2]` or `[G, R/2]`, in place of `base` and `scaling`.
         scale: Multiplies the channels that turn. The default is the scaling's, or 1.
+        temperature: What `q_gain` computes. No call applies it by itself.
 
     `pairing`, `rotary_start` and `axes` are as in `apply_rope`.
     """
 
     freqs: Tensor  # the parameter, if learnable
+    temperature: Temperature | None = None  # for pickles that lack it
 
     def __init__(
         self,
@@ -43,6 +45,7 @@ class Rope(nn.Module):
         learnable: bool = False,
         frequencies: Tensor | None = None,
         scale: float | None = None,
+        temperature: Temperature | None = None,
     ) -> None:
         super().__init__()
         _check_recipe(base, scaling, learnable, frequencies)
@@ -66,6 +69,11 @@ class Rope(nn.Module):
             scale = 1.0 if scaling is None else scaling.scale
         checks.check_number("scale", scale)
         self.scale = float(scale)
+        if temperature is not None and not isinstance(temperature, Temperature):
+            raise TypeError(
+                f"temperature must be a scaling.Temperature, got {describe(temperature)}"
+            )
+        self.temperature = temperature
         self.axes = None if axes is None else as_axes(axes)
         if self.axes is not None:
             checks.check_axes(self.axes, rotary_dim // 2)
@@ -162,6 +170,10 @@ class Rope(nn.Module):
         if self.learnable:
             return self._learned()
         return self._short if length is None else self._cache.get(self._short.device, length)
+
+    def q_gain(self, positions: Tensor) -> Tensor | None:
+        """The temperature's fp32 gain at each position, to pass as `q_gain=`; None without one."""
+        return None if self.temperature is None else self.temperature.gain(positions)
 
     def reset_parameters(self) -> None:
         if self.learnable:

@@ -15,6 +15,10 @@ from torch import Tensor
 from rope_triton.call import describe
 from rope_triton.checks import check_int, check_number
 
+MAX_FACTOR = 1e30  # keeps every frequency finite in fp32
+MAX_LENGTH = 2**63 - 1
+_POSITION_DTYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
+
 
 def geometric(base: float, rotary_dim: int) -> Tensor:
     """Plain RoPE's frequencies, `base ** (-2i / rotary_dim)`, in fp64 on the CPU."""
@@ -49,7 +53,7 @@ class Linear(Scaling):
     factor: float
 
     def __post_init__(self) -> None:
-        _check_positive(factor=self.factor)
+        check_positive(factor=self.factor)
 
     def frequencies(self, base: float, rotary_dim: int, seq_len: int | None = None) -> Tensor:
         return geometric(base, rotary_dim) / self.factor
@@ -62,7 +66,7 @@ class NTK(Scaling):
     factor: float
 
     def __post_init__(self) -> None:
-        _check_positive(factor=self.factor)
+        check_positive(factor=self.factor)
 
     def frequencies(self, base: float, rotary_dim: int, seq_len: int | None = None) -> Tensor:
         return _stretched(base, rotary_dim, self.factor)
@@ -76,8 +80,8 @@ class DynamicNTK(Scaling):
     original_length: int
 
     def __post_init__(self) -> None:
-        _check_positive(factor=self.factor)
-        check_int("original_length", self.original_length, 1)
+        check_positive(factor=self.factor)
+        check_length("original_length", self.original_length)
 
     @property
     def stable_length(self) -> int:
@@ -106,8 +110,8 @@ class YaRN(Scaling):
     attention_factor: float | None = None
 
     def __post_init__(self) -> None:
-        _check_positive(factor=self.factor, beta_fast=self.beta_fast, beta_slow=self.beta_slow)
-        check_int("original_length", self.original_length, 1)
+        check_positive(factor=self.factor, beta_fast=self.beta_fast, beta_slow=self.beta_slow)
+        check_length("original_length", self.original_length)
         if self.beta_fast < self.beta_slow:
             raise ValueError(
                 f"beta_fast must be at least beta_slow={self.beta_slow}, got {self.beta_fast}"
@@ -116,9 +120,9 @@ class YaRN(Scaling):
             raise TypeError(f"truncate must be True or False, got {describe(self.truncate)}")
         # transformers reads an mscale of 0 as absent.
         given = {"mscale": self.mscale, "mscale_all_dim": self.mscale_all_dim}
-        _check_positive(**{name: value for name, value in given.items() if value})
+        check_positive(**{name: value for name, value in given.items() if value})
         if self.attention_factor is not None:
-            _check_positive(attention_factor=self.attention_factor)
+            check_positive(attention_factor=self.attention_factor)
 
     def _magnitude(self, weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(self.factor, 1))
@@ -163,8 +167,8 @@ class Llama3(Scaling):
 
     def __post_init__(self) -> None:
         low, high = self.low_freq_factor, self.high_freq_factor
-        _check_positive(factor=self.factor, low_freq_factor=low, high_freq_factor=high)
-        check_int("original_length", self.original_length, 1)
+        check_positive(factor=self.factor, low_freq_factor=low, high_freq_factor=high)
+        check_length("original_length", self.original_length)
         if high < low:
             raise ValueError(f"high_freq_factor must be at least low_freq_factor={low}, got {high}")
 
@@ -193,17 +197,17 @@ class LongRoPE(Scaling):
             divisors = getattr(self, name)
             if not isinstance(divisors, (list, tuple)):
                 raise TypeError(f"{name} must be a list of numbers, got {describe(divisors)}")
-            _check_positive(**{f"{name}[{i}]": value for i, value in enumerate(divisors)})
+            check_positive(**{f"{name}[{i}]": value for i, value in enumerate(divisors)})
             object.__setattr__(self, name, tuple(divisors))
         if not 0 < len(self.short_factor) == len(self.long_factor):
             raise ValueError(
                 "short_factor and long_factor must each have one entry a frequency, "
                 f"got {len(self.short_factor)} and {len(self.long_factor)}"
             )
-        check_int("original_length", self.original_length, 2)
-        _check_positive(factor=self.factor)
+        check_length("original_length", self.original_length, 2)
+        check_positive(factor=self.factor)
         if self.attention_factor is not None:
-            _check_positive(attention_factor=self.attention_factor)
+            check_positive(attention_factor=self.attention_factor)
 
     @property
     def scale(self) -> float:
@@ -239,7 +243,7 @@ class Proportional(Scaling):
     factor: float = 1.0
 
     def __post_init__(self) -> None:
-        _check_positive(fraction=self.fraction, factor=self.factor)
+        check_positive(fraction=self.fraction, factor=self.factor)
         if self.fraction > 1:
             raise ValueError(f"fraction must be at most 1, got {self.fraction}")
 
@@ -247,6 +251,39 @@ class Proportional(Scaling):
         freqs = geometric(base, rotary_dim) / self.factor
         freqs[int(self.fraction * rotary_dim // 2) :] = 0
         return freqs
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """Sharpens attention far into a sequence, by a gain on q. It is no part of the rotation.
+
+    The gain at position p is `1 + beta * log(1 + (p + offset) // length)`. With
+    `unrotated_only`, as in Llama 4, it belongs to the layers that have no RoPE.
+    """
+
+    beta: float
+    length: int
+    offset: int = 0
+    unrotated_only: bool = False
+
+    def __post_init__(self) -> None:
+        check_positive(beta=self.beta)
+        check_length("length", self.length)
+        check_length("offset", self.offset, 0)
+        if not isinstance(self.unrotated_only, bool):
+            raise TypeError(
+                f"unrotated_only must be True or False, got {describe(self.unrotated_only)}"
+            )
+
+    def gain(self, positions: Tensor) -> Tensor:
+        """fp32, shaped as `positions`. Negative positions, which mark padding, get 1."""
+        if not isinstance(positions, Tensor) or positions.dtype not in _POSITION_DTYPES:
+            raise TypeError(
+                f"positions must be an int32, int64, fp32 or fp64 tensor, got {describe(positions)}"
+            )
+        # Integers keep each step at its exact position, which fp32 loses past 2^24.
+        steps = (positions.floor().long() + self.offset) // self.length
+        return 1 + self.beta * steps.clamp(min=0).float().log1p()
 
 
 def _stretched(base: float, rotary_dim: int, factor: float) -> Tensor:
@@ -259,8 +296,24 @@ def _blend(plain: Tensor, factor: float, slowed: Tensor) -> Tensor:
     return torch.lerp(plain, plain / factor, slowed.clamp(0, 1))
 
 
-def _check_positive(**values: float) -> None:
+def check_positive(**values: float) -> None:
     for name, value in values.items():
         check_number(name, value)
         if value <= 0:
-            raise ValueError(f"{name} must be positive, got {value}")
+            raise ValueError(f"{name} must be positive, got {describe(value)}")
+        if not 1 / MAX_FACTOR <= value <= MAX_FACTOR:
+            raise ValueError(
+                f"{name} must be positive and finite, from {1 / MAX_FACTOR:g} to {MAX_FACTOR:g}, "
+                f"got {_abbreviated(value)}"
+            )
+
+
+def check_length(name: str, value: int, least: int = 1) -> None:
+    check_int(name, value, least)
+    if value > MAX_LENGTH:
+        raise ValueError(f"{name} must fit in 64 bits, got {_abbreviated(value)}")
+
+
+def _abbreviated(value: float) -> str:
+    """An int may be too large for a float, and too long to print."""
+    return repr(value) if isinstance(value, float) else f"about 1e{math.log10(value):.0f}"

@@ -1,6 +1,8 @@
 """The scalings' known values, and the rules for those that depend on the length."""
 
 import dataclasses
+import math
+import pickle
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from rope_triton.scaling import (
     LongRoPE,
     Proportional,
     Scaling,
+    Temperature,
     YaRN,
 )
 from tests.oracle import (
@@ -53,6 +56,49 @@ def test_yarn():
     both = YaRN(40, 4096, mscale=0.707, mscale_all_dim=0.707)
     assert (both.scale, both.softmax_factor) == pytest.approx((1, 1.58963), abs=1e-5)
     assert YaRN(40, 4096, attention_factor=2.0).scale == 2
+
+
+@pytest.mark.parametrize(
+    ("base", "length", "ramp"),
+    [
+        (10_000.0, 64, (0, 3)),  # would start at -1
+        (10.0, 1024, (5, 15)),  # would end at 18, and is not cut to the last pair, 7
+        (10_000.0, 6, (0, 0)),  # has no width
+    ],
+)
+def test_yarn_clamps_its_ramp(base, length, ramp):
+    transformers = pytest.importorskip("transformers")
+    assert YaRN(4, length).ramp(base, 16) == ramp
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": length}
+    config = transformers.LlamaConfig(
+        head_dim=16,
+        max_position_embeddings=4 * length,
+        rope_parameters={"rope_theta": base, **yarn},
+    )
+    want, _ = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS["yarn"](config)
+    got = rt.Rope(16, base=base, scaling=YaRN(4, length)).frequencies()
+    torch.testing.assert_close(got, want, atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float64])
+def test_a_temperature_steps_at_exact_positions(dtype):
+    length = 2**30
+    positions = torch.tensor([[-length - 5, 0, length - 2], [length - 1, length, 2**31 - 1]])
+    rope = rt.Rope(8, temperature=Temperature(0.5, length, offset=1))
+    want = torch.tensor([[1 + 0.5 * math.log(n) for n in row] for row in ((1, 1, 1), (2, 2, 3))])
+    torch.testing.assert_close(rope.q_gain(positions.to(dtype)), want, atol=0, rtol=2e-7)
+
+
+def test_a_temperature_is_never_applied_by_itself():
+    q, warm = randn(9, 1, 8), rt.Rope(8, temperature=Temperature(0.5, 2))
+    assert_same_bits(warm(q, layout="thd")[0], rt.Rope(8)(q, layout="thd")[0])
+    assert pickle.loads(pickle.dumps(warm)).temperature == warm.temperature
+
+
+def test_a_rope_pickled_without_a_temperature_has_no_gain():
+    rope = rt.Rope(8)
+    del rope.__dict__["temperature"]
+    assert pickle.loads(pickle.dumps(rope)).q_gain(torch.arange(4)) is None
 
 
 def test_llama3():
@@ -112,6 +158,15 @@ def test_a_scaling_of_ones_own():
     [
         (lambda: Linear(0), "factor must be positive, got 0"),
         (lambda: NTK(float("nan")), "factor must be finite"),
+        (lambda: Linear(1e-320), r"factor must be .* from 1e-30 to 1e\+30, got 1e-320"),
+        (lambda: NTK(10**5000), "factor must be .* got about 1e5000"),
+        (lambda: YaRN(2, 64, beta_slow=1e-320), "beta_slow must be .* got 1e-320"),
+        (lambda: Llama3(2, 10**400), "original_length must fit in 64 bits, got about 1e400"),
+        (lambda: Temperature(-0.1, 8), "beta must be positive, got -0.1"),
+        (lambda: Temperature(0.1, 0), "length must be at least 1, got 0"),
+        (lambda: Temperature(0.1, 8).gain([1]), r"positions must be .* got \[1\]"),
+        (lambda: Temperature(0.1, 8).gain(torch.ones(1).bfloat16()), "positions must be"),
+        (lambda: rt.Rope(8, temperature=0.1), "temperature must be .* got 0.1"),
         (lambda: Linear("2"), "factor must be a number"),
         (lambda: DynamicNTK(2, 0), "original_length must be at least 1"),
         (lambda: YaRN(2, 64, beta_fast=1, beta_slow=32), "beta_fast must be at least"),
