@@ -93,9 +93,9 @@ class Rope(nn.Module):
 
         Keywords of `Rope` override the config, and supply what it does not say.
         """
-        from rope_triton.config import rope_arguments
+        from rope_triton.config import rope_keywords
 
-        return cls(**rope_arguments(config, layer_type, overrides))
+        return cls(**rope_keywords(config, layer_type, overrides))
 
     def forward(
         self,

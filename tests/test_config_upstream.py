@@ -14,7 +14,12 @@ import rope_triton as rt
 
 transformers = pytest.importorskip("transformers")
 
-BEFORE_5_27 = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
+
+def release(version):
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+BEFORE_5_27 = release(transformers.__version__) < (5, 27)
 RTOL = 5e-6
 # No angle passes 1, so no sine or cosine nears a zero, and a relative bound holds for them all.
 # That is what shows a wrong axis on the slowest frequency.
@@ -41,8 +46,8 @@ def rope_config_classes():
     """`(text, vision)`: config classes by model_type, for models whose code rotates."""
     text, vision = {}, {}
     for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
-        source = path.read_text(encoding="utf-8")
-        if not re.search(r"class \w+RotaryEmbedding|def apply_rotary_pos", source):
+        source = path.read_bytes()
+        if b"RotaryEmbedding(" not in source and b"def apply_rotary_pos" not in source:
             continue
         name = path.stem.replace("modeling_", "configuration_")
         module = importlib.import_module(f"transformers.models.{path.parent.name}.{name}")
@@ -60,24 +65,26 @@ def build(cls, **keys):
     return cls(**copy.deepcopy(keys))  # transformers writes into the dicts that it is given
 
 
-def rotary_module(config):
-    """None for the models that keep a table of sines instead."""
-    module = modeling(type(config))
-    if config.model_type in SINE_TABLES:
-        return None
-    if config.model_type in ROTARY_CLASSES:
-        return getattr(module, ROTARY_CLASSES[config.model_type])(config)
+@functools.cache
+def rotary_class(cls):
+    module = modeling(cls)
+    if cls.model_type in ROTARY_CLASSES:
+        return getattr(module, ROTARY_CLASSES[cls.model_type])
     names = [name for name in vars(module) if name.endswith("RotaryEmbedding")]
     axial = [n for n in names if hasattr(getattr(module, n), "compute_axial_rope_parameters")]
-    names = axial if config.default_rope_type == "axial" else [n for n in names if n not in axial]
-    wanted = type(config).__name__.removesuffix("Config") + "RotaryEmbedding"
+    names = axial if cls.default_rope_type == "axial" else [n for n in names if n not in axial]
+    wanted = cls.__name__.removesuffix("Config") + "RotaryEmbedding"
     annotated = [
         name
         for name in names
-        if type(config).__name__ in str(inspect.signature(getattr(module, name).__init__))
+        if cls.__name__ in str(inspect.signature(getattr(module, name).__init__))
     ]
-    name = wanted if wanted in names else min(annotated or names, key=len)
-    return getattr(module, name)(config)
+    return getattr(module, wanted if wanted in names else min(annotated or names, key=len))
+
+
+def rotary_module(config):
+    """None for the models that keep a table of sines instead."""
+    return None if config.model_type in SINE_TABLES else rotary_class(type(config))(config)
 
 
 def layer_types(config):
@@ -154,6 +161,12 @@ def rotate_from_sines(config, x):
     return torch.cat([turned.transpose(1, 2), x[..., width:]], -1)
 
 
+def assert_close(got, want):
+    """The sweep compares thousands of times, and `allclose` is the quicker way to a yes."""
+    if got.shape != want.shape or not torch.allclose(got, want, rtol=RTOL, atol=0):
+        torch.testing.assert_close(got, want, rtol=RTOL, atol=0)
+
+
 class Upstream:
     """What transformers does to each channel of a head, in a sequence of `seq_len` tokens."""
 
@@ -187,13 +200,13 @@ class Upstream:
         assert (rope.axes is None) == (self.positions is None)
         freqs = rope.frequencies(self.seq_len)
         if self.frequencies is not None:
-            torch.testing.assert_close(freqs, self.frequencies, rtol=RTOL, atol=0)
+            assert_close(freqs, self.frequencies)
         positions = torch.ones(1, 1) if self.positions is None else self.positions
         matrix, _ = rt.reference.apply_rope(
             self.basis, None, freqs, positions, layout="bhsd", pairing=rope.pairing,
             rotary_start=rope.rotary_start, scale=rope.scale, axes=rope.axes,
         )  # fmt: skip
-        torch.testing.assert_close(matrix, self.matrix, rtol=RTOL, atol=0)
+        assert_close(matrix, self.matrix)
 
 
 @pytest.mark.parametrize(
@@ -213,3 +226,49 @@ def test_the_comparison_notices_a_small_mistake(mistake):
     upstream.assert_matches(rt.Rope.from_config(config))
     with pytest.raises(AssertionError):
         upstream.assert_matches(rt.Rope.from_config(config, **mistake))
+
+
+# On both sides of the first steps, and far beyond them.
+POSITIONS = torch.tensor([[0, 8190, 8191, 8192, 16382, 16383, 16384, 32768, 262143, 10**6]])
+
+
+@pytest.mark.parametrize("model_type", ["ministral3", "mistral4"])
+@pytest.mark.parametrize(
+    "edit", [{}, {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 1000}]
+)
+def test_mistrals_temperature(model_type, edit):
+    config = transformers.CONFIG_MAPPING[model_type]()
+    parameters = config.rope_parameters
+    parameters.update(edit)
+    beta, length = parameters["llama_4_scaling_beta"], parameters["original_max_position_embeddings"]
+    want = modeling(type(config)).get_llama_4_attn_scale(POSITIONS, beta, length)[:, 0, :, 0]
+    native = {"dim": 512, "n_heads": 4, "rope_theta": 1e6}
+    native["llama_4_scaling"] = {"beta": beta, "original_max_position_embeddings": length}
+    for form in (config, native, *([] if edit else [{"model_type": model_type}])):
+        assert_close(rt.Rope.from_config(form).q_gain(POSITIONS), want)
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"floor_scale": 3, "attn_scale": 0.5}, {"attn_temperature_tuning": False}], ids=str
+)
+def test_llama_4s_temperature_is_what_its_layers_without_rope_apply(keys, monkeypatch):
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
+    config = transformers.Llama4TextConfig(**sizes, **keys, attn_implementation="eager")
+    module, queries = modeling(type(config)), []
+
+    def record(attention, q, *_, **__):
+        queries.append(q)
+        return q.transpose(1, 2), None
+
+    monkeypatch.setattr(module, "eager_attention_forward", record)
+    attention = module.Llama4TextAttention(config, config.no_rope_layers.index(0))
+    x, positions = torch.randn(1, 16_400, 8), torch.arange(16_400)
+    with torch.no_grad():
+        attention(x, None, None)
+        q = attention.q_proj(x)[0]
+    for form in (config, {"model_type": "llama4_text", **keys}):
+        rope = rt.Rope.from_config(form)
+        assert (rope.temperature is None) != config.attn_temperature_tuning
+        gain = rope.q_gain(positions)
+        assert_close(q if gain is None else q * gain[:, None], queries[0][0, 0])
+        assert rt.Rope.from_config(form, layer_type="chunked_attention").q_gain(positions) is None

@@ -3,14 +3,14 @@
 from typing import Any
 
 from rope_triton.config.families import family_of
-from rope_triton.config.settings import Settings, flag
+from rope_triton.config.view import View, flag
 from rope_triton.config.source import load
 
 
 def head_counts(config: Any) -> tuple[int, int]:
     """`(q_heads, kv_heads)` at the config's top level. MLA rotates one key head for all."""
     values = load(config)
-    model = Settings(values, family_of(values))
+    model = View(values, family_of(values))
     heads = model.count("heads")
     if heads is None:
         raise ValueError(f"config of {model.model} must have {model.find('heads')[0]}, got none")

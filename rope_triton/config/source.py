@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from rope_triton.call import describe
-from rope_triton.config.families import UNKNOWN, family_of
+from rope_triton.config.families import Family, family_of
+from rope_triton.config.spellings import BESIDE, TEXT_KEYS, name_of, quantity_of, rotation_keys
 
 MAX_FILE_BYTES = 32 * 2**20  # label maps and quantisation lists take a config to a few MiB
 MAX_NESTING = 8
-TEXT_KEYS = ("text_config", "thinker_config", "llm_config", "language_config", "vlm_config")
+HUB_ADVICE = "For a model on the Hub, pass transformers.AutoConfig.from_pretrained(name)."
+FILE_NAMES = ("config.json", "params.json")
 
 
 def load(config: Any) -> dict[str, Any]:
-    """The text model's config, from a config object, a dict, a `config.json` or its folder."""
+    """The text model's config, from a config object, a dict, a JSON file or its folder."""
     values = _as_mapping(config)
     for _ in range(MAX_NESTING):
         inner = _text_config(values)
@@ -43,11 +45,12 @@ def _as_mapping(config: Any, name: str = "config") -> Mapping[str, Any]:
 
 def _read(path: Path) -> Mapping[str, Any]:
     if os.path.isdir(path):
-        path /= "config.json"
+        files = [path / name for name in FILE_NAMES]
+        path = next(filter(os.path.exists, files), files[0])
     if not os.path.exists(path):
         raise FileNotFoundError(
-            f"config must be a config.json or its folder, got {str(path)[:300]!r}, which does not "
-            "exist. For a model on the Hub, pass transformers.AutoConfig.from_pretrained(name)."
+            f"config must be a config.json, a params.json or its folder, got {str(path)[:300]!r}, "
+            f"which does not exist. {HUB_ADVICE}"
         )
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
@@ -70,15 +73,20 @@ def _read(path: Path) -> Mapping[str, Any]:
 def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """One step towards the text model; None on arrival."""
     family = family_of(config)
-    if family is not UNKNOWN and family.text is None:
+    if family.known and family.text is None:
         return None
     for key in TEXT_KEYS:
         if config.get(key) is not None:
-            inner = {**family.text_defaults, **_as_mapping(config[key], key)}
+            inner = _with_outer_keys(config, key, family)
+            defaults = dict(family.text_defaults)
+            dicts = (inner.get("rope_parameters"), inner.get("rope_scaling"))
+            if any(isinstance(values, Mapping) and "rope_theta" in values for values in dicts):
+                defaults.pop("rope_theta", None)  # it would pass for a second statement
+            inner = defaults | inner
             if family.text and not (family.any_text and inner.get("model_type")):
                 inner["model_type"] = family.text
             return inner
-    if family is UNKNOWN:
+    if not family.known:
         return None
     # Vision configs repeat the outer model_type too, but count their heads in `num_heads`.
     if family.flat and "num_attention_heads" in config:
@@ -88,3 +96,13 @@ def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
         "Pass the model's whole config, or set model_type to that of the part that you mean, "
         f"such as {family.text!r}."
     )
+
+
+def _with_outer_keys(config: Mapping[str, Any], key: str, family: Family) -> dict[str, Any]:
+    """`config[key]`, with what the keys beside it say about the rotation."""
+    inner = dict(_as_mapping(config[key], key))
+    outer = {name: config[name] for name in config if name not in (key, *family.harmless)}
+    for path, value in rotation_keys(outer, known=True).items():
+        if quantity_of(name_of(path)) != "head_dim" and inner.get(path) != value:
+            inner[path if inner.get(path) is None else f"{path}{BESIDE}{key}"] = value
+    return inner

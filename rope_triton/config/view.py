@@ -1,18 +1,24 @@
 """Looks quantities up in a config under its family's keys, and checks what it finds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from rope_triton.call import describe
-from rope_triton.checks import check_int, check_number
 from rope_triton.config.families import Family
+from rope_triton.scaling import check_length, check_positive
+
+# What `rope_parameters` calls the quantities that the top level may hold as well.
+PARAMETER_NAMES = {
+    "base": "rope_theta",
+    "fraction": "partial_rotary_factor",
+    "original_length": "original_max_position_embeddings",
+    "mrope_section": "mrope_section",
+}
 
 
 def positive(key: str, value: Any) -> float:
-    check_number(key, value)
-    if not 0 < value < 1e300:  # JSON's integers can be too large for a float
-        raise ValueError(f"{key} must be positive and finite, got {describe(value)}")
+    check_positive(**{key: value})
     return float(value)
 
 
@@ -20,9 +26,7 @@ def whole(key: str, value: Any, least: int = 1) -> int:
     """Some JSON writers turn 4096 into 4096.0."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    check_int(key, value, least)
-    if value >= 2**63:
-        raise ValueError(f"{key} must fit in 64 bits, got {describe(value)}")
+    check_length(key, value, least)
     return int(value)
 
 
@@ -32,9 +36,11 @@ def flag(key: str, value: Any) -> bool:
     return bool(value)
 
 
-def as_list(key: str, value: Any) -> Sequence[Any]:
+def as_list(key: str, value: Any, most: int | None = None) -> Sequence[Any]:
     if value is not None and not isinstance(value, (list, tuple)):
         raise TypeError(f"{key} must be a list, got {describe(value)}")
+    if value and most is not None and len(value) > most:
+        raise ValueError(f"{key} must have at most {most} entries, got {len(value)}")
     return value or ()
 
 
@@ -44,20 +50,39 @@ def as_dict(key: str, value: Any) -> Mapping[Any, Any]:
     return value or {}
 
 
+class Statement(NamedTuple):
+    """One thing that a config says about the rotation."""
+
+    path: str  # where, as messages show it
+    name: str  # its key, in transformers' spelling if it is one of `rope_parameters`
+    value: Any
+    is_parameter: bool = False  # whether it is among these layers' own `rope_parameters`
+
+
 @dataclass(frozen=True)
-class Settings:
-    """A config as the layers of one type see it."""
+class View:
+    """A config as some of its layers see it."""
 
     config: Mapping[str, Any]
     family: Family
+    layer_type: str | None = None
     indices: Sequence[int] = ()  # of those layers; empty for all
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    statements: Sequence[Statement] = ()
+    keyed: bool = False  # whether the model keeps its parameters by layer type
 
     @property
     def model(self) -> str:
-        return f"model_type {self.config.get('model_type')!r}"
+        return self.family.label or f"model_type {describe(self.config.get('model_type'))}"
+
+    @property
+    def rope_type(self) -> Any:
+        return self.parameters.get("rope_type", "default")
 
     def given(self, quantity: str) -> tuple[str, Any] | None:
-        """The key and value in the config, if it has one. A dot in a key descends."""
+        """The key and value that hold, if there are any. A dot in a key descends."""
+        if (name := PARAMETER_NAMES.get(quantity)) in self.parameters:
+            return name, self.parameters[name]
         for key in self.family.keys_of(quantity):
             outer, _, name = key.rpartition(".")
             values = as_dict(outer, self.config.get(outer)) if outer else self.config
@@ -81,11 +106,15 @@ class Settings:
             raise ValueError(f"{key} must have an entry for each of layer_types, got {len(values)}")
         return [values[i] for i in self.indices] if values and self.indices else values
 
-    def shared(self, key: str, value: Any, keyword: str) -> float:
-        """A number, or what the rotating layers have in common in a list of them."""
+    def entries(self, key: str, value: Any) -> Sequence[Any]:
+        """A lone value, or the rotating layers' entries of a list."""
         if not isinstance(value, (list, tuple)):
-            return positive(key, value)
-        distinct = {positive(key, entry) for entry in self.per_layer(key, value) if entry != 0}
+            return [value]
+        return [entry for entry in self.per_layer(key, value) if entry != 0]
+
+    def single(self, key: str, value: Any, keyword: str) -> float:
+        """The one number among `entries`."""
+        distinct = {positive(key, entry) for entry in self.entries(key, value)}
         if len(distinct) != 1:
             raise ValueError(
                 f"{key} must have one value for the layers meant, got {describe(sorted(distinct))}."
