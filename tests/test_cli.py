@@ -1,5 +1,6 @@
 """`python -m rope_triton`"""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import rope_triton as rt
-from rope_triton.cli import main, plot
+from rope_triton.cli import main, plot, source
 from rope_triton.launch import runtime
 
 CONFIG = {
@@ -17,6 +18,7 @@ CONFIG = {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
 }
+HUGE = str(10**400)
 
 
 @pytest.fixture
@@ -48,11 +50,11 @@ def test_check_fails_on_a_wrong_result(monkeypatch, capsys, launches):
 
 def test_plot(config, tmp_path):
     output = tmp_path / "plot.png"
-    for source in (
+    for arguments in (
         [config],
         ["--base", "5e5", "--scaling", "yarn", "--factor", "8", "--original-length", "4096"],
     ):
-        assert main(["plot", *source, "-o", str(output)]) == 0
+        assert main(["plot", *arguments, "-o", str(output)]) == 0
         assert output.read_bytes().startswith(b"\x89PNG")
         output.unlink()
 
@@ -71,12 +73,37 @@ def test_decay_is_the_score_of_a_matching_key():
         (["plot", "--factor", "2"], "--factor"),
         (["plot", "--base", "-1"], "base must be greater than 1"),
         (["plot", "missing.json"], "missing.json"),
-        (["tune", "missing.json"], "missing.json"),
+        (["tune", "some-org/some-model"], "download its config.json"),
+        (["plot", "--scaling", "linear", "--factor", "1e-320"], "factor must be"),
+        (["plot", "--scaling", "ntk", "--factor", HUGE], "factor must be finite"),
+        (["plot", "--scaling", "yarn", "--factor", "2", "--original-length", HUGE], "64 bits"),
+        (["plot", "--length", HUGE], "--length must fit in 64 bits"),
+        (["plot", "--head-dim", HUGE], "at most 2048"),
     ],
 )
 def test_bad_input_gets_one_line(arguments, message, capsys):
     assert main(arguments) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("keys", "advice", "options"),
+    [
+        ({"model_type": "mine", "rope_theta": 9}, "Pass --pairing half", "--pairing half"),
+        ({"rotary_pct": 0.5}, "Pass --rotary-dim.", "--rotary-dim 32"),
+        ({"rope_scaling": {"type": "mine"}}, "Pass --scaling.", "--scaling none"),
+        ({"model_type": "gemma3_text"}, "--layer-type must be", "--layer-type full_attention"),
+        ({"model_type": "qwen2_vl_text"}, "Pass --text-only.", "--text-only"),
+    ],
+)
+def test_advice_names_options(keys, advice, options, tmp_path, capsys):
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(CONFIG | keys))
+    assert main(["tune", str(path)]) == 2
+    assert advice in capsys.readouterr().err
+    parser = argparse.ArgumentParser()
+    source.add_config_arguments(parser, required=True)
+    assert source.rope_from(parser.parse_args([str(path), *options.split()])).axes is None
 
 
 @pytest.mark.skipif(not runtime.INTERPRETED, reason="for machines without a GPU")

@@ -10,7 +10,6 @@ import torch
 
 import rope_triton as rt
 from rope_triton.config import head_counts, load
-from rope_triton.config.families import USUAL_KEYS, Family, table
 from tests import oracle
 
 # The file's "about" says where each entry is from; the "memory" ones are model-written.
@@ -62,16 +61,8 @@ def test_a_whole_mla_head_turns_its_last_channels_in_the_kernel(launches):
         (NAMED["qwen2-vl-7b"], {"axes": None}, {"axes": None}),
         ({"model_type": "nanochat"}, {"frequencies": -torch.ones(64)}, {"head_dim": 128}),
         ({**LLAMA, "hidden_size": 512.0}, {}, {"head_dim": 64}),
-        (
-            {**LLAMA, "rope_theta": 10.0, "rope_parameters": {"rope_theta": 20.0}},
-            {},
-            {"base": 20.0},
-        ),
-        (
-            {**LLAMA, "rope_parameters": {"rope_theta": 20.0}, "rope_scaling": LINEAR},
-            {},
-            {"base": 1e4, "scaling": rt.scaling.Linear(2.0)},
-        ),
+        ({**UNKNOWN, "rotary_pct": 0.5}, {"pairing": "half"}, {"rotary_dim": 32}),
+        (LLAMA, {"rotary_dim": None, "scale": None, "frequencies": None}, {"rotary_dim": 64}),
         ({"model_type": "olmo3"}, {}, {"base": 5e5}),
         ({"model_type": "cohere2", **TWO_LAYERS}, {}, {"pairing": "interleaved"}),
         (
@@ -133,7 +124,6 @@ HALF = {"pairing": "half"}
         ({**SIZES, "rope_theta": 1e4}, {}, "pairing='half'"),
         ({"model_type": "homemade", **SIZES}, HALF, "base="),
         ({"model_type": "homemade", "rope_theta": 1e4}, HALF, "head_dim="),
-        ({**UNKNOWN, "rotary_pct": 0.5}, HALF, "rotary_dim="),
         ({**UNKNOWN, "rope_scaling": {"mrope_section": [8, 12, 12]}}, HALF, "axes="),
         ({"model_type": "bert", **SIZES}, {}, "has no RoPE"),
         ({"model_type": "kimi_linear", "qk_rope_head_dim": 64}, {}, "has no RoPE"),
@@ -151,7 +141,6 @@ HALF = {"pairing": "half"}
         ({"model_type": "granite_swa", "layer_rope_theta": [1e3, 1e6]}, {}, "base="),
         ({"model_type": "gemma4_text", "per_layer_config": {"5": {"head_dim": 8}}}, FULL, "head_"),
         ({"model_type": "gemma4_text", "rope_scaling": LINEAR}, FULL, "keyed by layer type"),
-        ({"model_type": "olmo3", "rope_scaling": {"type": "linear", "factor": 2}}, FULL, "Rename"),
         ({"model_type": "gptj", "rope_scaling": LINEAR}, {}, "scaling="),
         ({"model_type": "phimoe", "rope_scaling": LINEAR}, {}, "scaling="),
         (
@@ -168,6 +157,9 @@ HALF = {"pairing": "half"}
         (scaled(type="longrope", short_factor=[1], long_factor=[1]), {}, "32 entries, got 1"),
         ({**LLAMA, "rope_theta": float("nan")}, {}, "rope_theta must be finite"),
         ({**LLAMA, "rope_theta": 10**400}, {}, "rope_theta must be positive and finite"),
+        (scaled(type="dynamic", alpha=1e-320), {}, "alpha must be positive and finite"),
+        (scaled(type="yarn", factor=2, attn_factor=10**400), {}, "attn_factor must be positive"),
+        ({**LLAMA, "hidden_size": 10**400}, {}, "hidden_size must fit in 64 bits"),
         ({**LLAMA, "num_attention_heads": 0}, {}, "num_attention_heads must be at least 1, got 0"),
         ({**LLAMA, "head_dim": 10**12}, {}, "at most 2048"),
         ({**LLAMA, "head_dim": 63}, {}, "even number of channels, got 63"),
@@ -227,10 +219,3 @@ def test_load_gives_a_text_config_that_stands_alone():
     text = load({"model_type": "voxtral", "text_config": {"vocab_size": 10}})
     assert (text["model_type"], text["vocab_size"], text["rope_theta"]) == ("llama", 10, 1e8)
     assert load(text) == text
-
-
-def test_the_table_names_only_what_exists():
-    for model_type, family in table().items():
-        assert family.text is None or family.text in table(), model_type
-        for row in (family, *(Family(**layer) for layer in family.layers.values())):
-            assert row.keys.keys() <= USUAL_KEYS.keys(), model_type

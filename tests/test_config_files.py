@@ -53,6 +53,16 @@ def test_a_broken_file_names_the_cause(path, data, message):
     assert str(path) in str(caught.value)
 
 
+def test_a_folder_gives_its_params_json_unless_it_has_a_config_json(path):
+    params = path.with_name("params.json")
+    params.write_text(json.dumps({"dim": 4096, "n_heads": 32, "rope_theta": 5e5}), encoding="utf-8")
+    for source in (params, path.parent):
+        rope = rt.Rope.from_config(source)
+        assert (rope.head_dim, rope.base, rope.pairing) == (128, 5e5, "interleaved")
+    path.write_text(TEXT, encoding="utf-8")
+    assert rt.Rope.from_config(path.parent).pairing == "half"
+
+
 def test_weights_are_refused(tmp_path):
     weights = tmp_path / "model.safetensors"
     with weights.open("wb") as file:

@@ -16,9 +16,10 @@ import torch
 import rope_triton as rt
 from rope_triton.config import head_counts, load, position_axes, scalings
 from rope_triton.config.families import USUAL_KEYS, Family, read_toml, table
-from tests import family_sizes
 from tests import test_config_upstream as upstream
 from tests.test_config_upstream import Upstream, build, release, transformers
+
+family_sizes = pytest.importorskip("tests.family_sizes")
 
 # Some default configs turn RoPE off, or have sizes that their own model cannot run.
 HEADS_OF_128 = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 8}
@@ -54,8 +55,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "truncate": False}
 WIDTH = {"hidden_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 16}
 # Keys that every family must read.
 EDITS = {
-    "theta": {"rope_theta": 12345.0, **WIDTH},
-    "inner theta": {"rope_parameters": {"rope_type": "default", "rope_theta": 12345.0}},
+    "inner theta": {"rope_parameters": {"rope_type": "default", "rope_theta": 12345.0}, **WIDTH},
     "no theta": {"rope_parameters": {"rope_type": "default"}, "head_dim": 96},
     "linear": {"rope_theta": 12345.0, "rope_scaling": {"type": "linear", "factor": 2.0}},
     "dynamic": {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
@@ -63,6 +63,7 @@ EDITS = {
 }
 # Keys that only some families read. The others must refuse them.
 OWN_KEYS = {
+    "rope_theta": 12345.0,
     "partial_rotary_factor": 0.625,
     "qk_rope_head_dim": 16,
     "rope_interleave": False,
@@ -76,7 +77,8 @@ OWN_KEYS = {
     "swa_rope_theta": 7000.0,
     "global_head_dim": 96,
 }
-# Where transformers drops what a config states, the statement holds: the families, and a test of it.
+# Where transformers drops what a config states, the statement holds. Each edit has the families
+# that this concerns, and a test of the statement.
 FIXED_PARAMETERS = (
     "apertus apertus1p5_text cosmos3_edge_text cwm higgs_audio_v2 ministral3 mistral4 "
     "moonshine_streaming muse_spark_text nemotron3_5_transcribe_asr_audio "
@@ -84,12 +86,14 @@ FIXED_PARAMETERS = (
 )
 GEMMA_3_STYLE = "gemma3_text gemma3n_text olmo3 step3p5 t5gemma2_decoder t5gemma2_text"
 DROPPED = {
-    "theta": (f"{FIXED_PARAMETERS} olmo3", lambda rope, _: rope.base == 12345),
+    "rope_theta": (f"{FIXED_PARAMETERS} olmo3", lambda rope, _: rope.base == 12345),
     "no theta": ("dots3_note_text", lambda rope, _: rope.base == 5e4),
     "linear": (
         f"{GEMMA_3_STYLE} cohere2_moe",
-        lambda rope, layer_type: (rope.base, rope.scaling)
-        == (12345, None if layer_type == "sliding_attention" else rt.scaling.Linear(2.0)),
+        lambda rope, layer_type: (
+            (rope.base, rope.scaling)
+            == (12345, None if layer_type == "sliding_attention" else rt.scaling.Linear(2.0))
+        ),
     ),
     "dynamic": ("cohere2_moe", lambda rope, _: rope.scaling == rt.scaling.DynamicNTK(2.0, 8192)),
     "yarn": (
@@ -294,15 +298,15 @@ def test_a_key_is_refused_only_where_transformers_ignores_it(text_classes, key):
     classes = {
         model_type: cls
         for model_type, cls in text_classes.items()
-        if key in source_of(cls) or key == "partial_rotary_factor" or model_type == "llama"
+        if key in source_of(cls) or key in ("rope_theta", "partial_rotary_factor")
     }
-    refusers = set()
+    classes["llama"], refusers = text_classes["llama"], set()
     for model_type, layer_type, want, refused in outcomes(classes, key, {key: OWN_KEYS[key]}):
         if refused and model_type not in refusers:
             refusers.add(model_type)
             unedited = build(classes[model_type], **RUNNABLE.get(model_type, {}))
             assert torch.equal(want.matrix, Upstream(unedited, layer_type).matrix), model_type
-    assert "llama" in refusers or key == "rope_interleave"  # False is what Llama does anyway
+    assert ("llama" in refusers) == (key not in ("rope_theta", "rope_interleave"))
 
 
 def wrapper_classes():

@@ -240,7 +240,10 @@ def test_mistrals_temperature(model_type, edit):
     config = transformers.CONFIG_MAPPING[model_type]()
     parameters = config.rope_parameters
     parameters.update(edit)
-    beta, length = parameters["llama_4_scaling_beta"], parameters["original_max_position_embeddings"]
+    beta, length = (
+        parameters["llama_4_scaling_beta"],
+        parameters["original_max_position_embeddings"],
+    )
     want = modeling(type(config)).get_llama_4_attn_scale(POSITIONS, beta, length)[:, 0, :, 0]
     native = {"dim": 512, "n_heads": 4, "rope_theta": 1e6}
     native["llama_4_scaling"] = {"beta": beta, "original_max_position_embeddings": length}

@@ -7,30 +7,20 @@ import math
 import torch
 from torch import Tensor
 
-from rope_triton import checks, scaling
+from rope_triton import scaling
 from rope_triton.cli import source
 from rope_triton.module import Rope
-
-BY_FACTOR = {"linear": scaling.Linear, "ntk": scaling.NTK}
-BY_FACTOR_AND_LENGTH = {
-    "dynamic": scaling.DynamicNTK,
-    "yarn": scaling.YaRN,
-    "llama3": scaling.Llama3,
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_config_arguments(parser, required=False)
-    parser.add_argument("--scaling", choices=[*BY_FACTOR, *BY_FACTOR_AND_LENGTH])
-    parser.add_argument("--factor", type=float, help="the scaling's")
-    parser.add_argument("--original-length", type=int, help="the length trained on")
     parser.add_argument("--length", type=int, default=131_072, help="the longest distance shown")
     parser.add_argument("--output", "-o", default="rope.png", help=".png, .svg or .pdf")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checks.check_int("--length", arguments.length, 2)
-    rope = source.rope_from(arguments, scaling=_scaling(arguments))
+    scaling.check_length("--length", arguments.length, 2)
+    rope = source.rope_from(arguments)
     if importlib.util.find_spec("matplotlib") is None:
         raise ValueError("plotting needs matplotlib: pip install matplotlib")
     from matplotlib.figure import Figure
@@ -61,18 +51,3 @@ def run(arguments: argparse.Namespace) -> int:
 def self_similarity(freqs: Tensor, distances: Tensor) -> Tensor:
     """The expected cosine between a random vector and itself, that far away."""
     return torch.outer(distances, freqs.double()).cos().mean(1)
-
-
-def _scaling(arguments: argparse.Namespace) -> scaling.Scaling | None:
-    name, factor, length = arguments.scaling, arguments.factor, arguments.original_length
-    needs = (name is not None, name in BY_FACTOR_AND_LENGTH)
-    for option, value, needed in zip(
-        ("--factor", "--original-length"), (factor, length), needs, strict=True
-    ):
-        if needed != (value is not None):
-            raise ValueError(f"--scaling {name} {'needs' if needed else 'takes no'} {option}")
-    if name is None:
-        return None
-    return (
-        BY_FACTOR[name](factor) if name in BY_FACTOR else BY_FACTOR_AND_LENGTH[name](factor, length)
-    )

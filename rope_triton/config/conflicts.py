@@ -19,7 +19,7 @@ KEYWORDS = {
     for keyword, quantities in {
         "base": "base",
         "head_dim": "head_dim",
-        "rotary_dim": "rotary_dim fraction",
+        "rotary_dim": "rotary_dim rotary_part fraction",
         "pairing": "interleave neox",
         "axes": "mrope_section mrope_interleaved has_axes",
         "scaling": "rope_type original_length factor ramp alpha llama3 scaled_types",
@@ -37,7 +37,7 @@ REASONS = {
     "trained": "so the model trains its frequencies, and they are in its weights",
 }
 MULTIPLIER = re.compile(r"(factor|ratio|scale)$")
-SLIDING = re.compile(r"sliding|chunked|local|swa")
+SLIDING = re.compile(r"sliding|chunked|local|swa|window")
 
 
 class Reading(NamedTuple):
@@ -84,6 +84,8 @@ def _settled(overrides: Collection[str]) -> set[str]:
 def _keywords(statement: Statement, reading: Reading) -> Sequence[str]:
     """Those that together make the statement moot."""
     name = statement.name
+    if quantity_of(name) == "rotary_part" and not reading.view.family.latent:
+        return ["rotary_dim", "rotary_start"]
     if keyword := KEYWORDS.get(quantity_of(name) or ""):
         # Layers that have a base of their own may not take the others' scaling either.
         is_apart = scope_of(name) and not reading.view.keyed and reading.found.get("scaling")
@@ -98,11 +100,11 @@ def _yields(statement: Statement, view: View, others: Sequence[View]) -> bool:
     """Whether the statement says nothing about these layers."""
     _, name, value, is_parameter = statement
     family, quantity = view.family, quantity_of(name)
-    if value is None or value in ({}, []) or HARMLESS.fullmatch(name):
+    if value is None or value in ({}, []) or HARMLESS.search(name):
         return True
     if name in (*READ_ELSEWHERE, *HARMLESS_PARAMETERS, (family.switch or {}).get("key")):
         return True
-    if name in family.harmless or f"{name}={describe(value)}" in family.harmless:
+    if any(entry in (name, f"{name}={describe(value)}") for entry in family.harmless):
         return True
     if quantity == "base" and view.find("layer_bases")[1] not in (None, value):
         return name == "rope_theta"  # only the default for the layers' own
@@ -118,7 +120,7 @@ def _yields(statement: Statement, view: View, others: Sequence[View]) -> bool:
     return any(
         value == other.parameters.get(name)
         or (quantity in PARAMETER_NAMES and value == other.find(quantity)[1])
-        or (quantity in ("head_dim", "rotary_dim") and value == other.find("head_dim")[1])
+        or (quantity in ("head_dim", "rotary_part") and value == other.find("head_dim")[1])
         for other in others
     )
 
@@ -127,13 +129,17 @@ def _agrees(statement: Statement, reading: Reading) -> bool:
     path, name, value, _ = statement
     (view, found), quantity = reading, quantity_of(name)
     parameters, scaling = view.parameters, found.get("scaling")
+    is_scaled = view.rope_type not in ("default", "axial")
     match quantity:
         case "base":
-            return all(entry == found["base"] for entry in view.entries(path, value))
+            return all(entry == found.get("base") for entry in view.entries(path, value))
         case "fraction":
             return all(_fraction_agrees(entry, reading) for entry in view.entries(path, value))
         case "rotary_dim":
             return value in (0, found["rotary_dim"])
+        case "rotary_part":
+            ends_head = found["rotary_start"] + found["rotary_dim"] == found["head_dim"]
+            return value in (0, found["rotary_dim"] if ends_head else 0)
         case "head_dim":  # beside MLA's own keys, it may mean any part of a head
             return view.family.latent or value in (0, found["head_dim"])
         case "interleave" | "neox":
@@ -157,16 +163,16 @@ def _agrees(statement: Statement, reading: Reading) -> bool:
         case "original_length":
             return bool(value == getattr(scaling, "original_length", value))
         case "factor":
-            return value == 1 if scaling is None else value == parameters.get("factor", 1)
+            return bool(value == (parameters.get("factor", 1) if is_scaled else 1))
         case "ramp":  # no engine reads another type's ramp
-            return scaling is not None and value == parameters.get(name.removeprefix("rope_"))
+            return is_scaled and value == parameters.get(name.removeprefix("rope_"))
         case "alpha":
             return not value or (view.rope_type == "dynamic" and value == parameters.get(name))
         case "llama3":
             return value is False or isinstance(scaling, Llama3)
         case "scaled_types":
             is_listed = isinstance(value, list) and view.layer_type in value
-            return is_listed == (scaling is not None) or not view.config.get("rope_scaling")
+            return is_listed == is_scaled or not view.config.get("rope_scaling")
         case "scale":
             return _is_close(value, reading.scale)
         case "mscale":
@@ -221,5 +227,6 @@ def _complaint(statement: Statement, reading: Reading) -> str:
     if keyword == "axes":
         return f"{stated}, which is not how {view.model} is known to order its axes, if it has any"
     keyed = ", whose parameters are keyed by layer type," if view.keyed else ""
-    read = reading.scale if keyword == "scale" else found[keyword]
-    return f"{stated}, but the rest of this config of {view.model}{keyed} gives {keyword} {read!r:.200}"
+    read = reading.scale if keyword == "scale" else found.get(keyword)
+    rest = f"the rest of this config of {view.model}{keyed}"
+    return f"{stated}, but {rest} gives {keyword} {read!r:.200}"

@@ -3,8 +3,8 @@
 from typing import Any
 
 from rope_triton.config.families import family_of
-from rope_triton.config.view import View, flag
 from rope_triton.config.source import load
+from rope_triton.config.view import View, flag
 
 
 def head_counts(config: Any) -> tuple[int, int]:

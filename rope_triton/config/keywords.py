@@ -25,11 +25,20 @@ def rope_keywords(
     model = View(values, family_of(values))
     refusals.check_model(model, overrides)
     wanted, rotating = layers.select(model, layer_type)
-    results = []
+    types, results = list(dict.fromkeys(view.layer_type for view in wanted)), []
     for view in wanted:
-        results.append(_read(view, layer_type, overrides))
-        conflicts.check(view, rotating, results[-1], overrides)
-    _check_alike(wanted, results)
+        try:
+            results.append(_read(view, layer_type, overrides))
+            conflicts.check(view, rotating, results[-1], overrides)
+        except ValueError as error:
+            if len(types) == 1:
+                raise
+            # A keyword alone would settle the other types too.
+            raise ValueError(
+                f"in {view.layer_type!r} layers, {str(error).rstrip('.')}. "
+                f"Pass layer_type= too, one of {types}."
+            ) from None
+    _check_alike(model, types, results)
     found = results[0]
     if "frequencies" in overrides and (replaced := found.pop("scaling", None)) is not None:
         found["scale"] = replaced.scale
@@ -75,13 +84,14 @@ def _read(view: View, layer_type: str | None, overrides: Mapping[str, Any]) -> d
     return found | {name: overrides[name] for name in found.keys() & overrides.keys()}
 
 
-def _check_alike(views: Sequence[View], results: Sequence[Mapping[str, Any]]) -> None:
+def _check_alike(
+    model: View, types: Sequence[str | None], results: Sequence[Mapping[str, Any]]
+) -> None:
     first = results[0]
     differing = [name for name in first if any(other[name] != first[name] for other in results)]
-    types = list(dict.fromkeys(view.layer_type for view in views))
     if differing and len(types) > 1:
         raise ValueError(
-            f"{views[0].model} rotates its layer types differently, so layer_type must be one of "
+            f"{model.model} rotates its layer types differently, so layer_type must be one of "
             f"{types}, got None"
         )
     if differing:

@@ -109,6 +109,7 @@ def _groups(
     if not listed or not alike:
         alike[repr({})] = {}, list(view.indices)
     for own, indices in alike.values():
-        group = replace(view, config=ChainMap(own, view.config), indices=indices if listed else ())
+        config = ChainMap(own, view.config)  # type: ignore[arg-type]  # only ever read
+        group = replace(view, config=config, indices=indices if listed else ())
         stated = {**keys, **{key: value for key, value in own.items() if key not in sizes}}
         yield parameters.gather(group, stated, listed)

@@ -51,13 +51,14 @@ def gather(view: View, keys: Mapping[str, Any], listed: Collection[str]) -> View
 
 def _dicts(keys: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     paths = [path for key in DICT_KEYS for path in keys if name_of(path) == key and keys[path]]
-    return {path: _bounded(path, keys[path]) for path in paths}
+    dicts = {path: as_dict(path, keys[path]) for path in paths}
+    _check_size(" and ".join(paths[:3]), sum(map(len, dicts.values())))
+    return dicts
 
 
-def _bounded(path: str, values: Any) -> Mapping[str, Any]:
-    if len(values := as_dict(path, values)) > MAX_KEYS:
-        raise ValueError(f"{path} must have at most {MAX_KEYS} keys, got {len(values)}")
-    return values  # type: ignore[no-any-return]
+def _check_size(path: str, size: int) -> None:
+    if size > MAX_KEYS:
+        raise ValueError(f"{path} must have at most {MAX_KEYS} keys, got {size}")
 
 
 def _by_type(view: View, values: Mapping[str, Any], listed: Collection[str]) -> dict[str, Any]:
@@ -100,7 +101,8 @@ def _statements(
         return _spelled(view, path, values, family.takes_parameters)
     if entries := _by_type(view, values, listed):
         own_path = f"{path}.{view.layer_type}"
-        own = _bounded(own_path, entries.get(view.layer_type or ""))
+        own = as_dict(own_path, entries.get(view.layer_type or ""))
+        _check_size(own_path, len(own))
         others = {name: value for name, value in values.items() if name not in entries}
         return _spelled(view, own_path, own, True) + _spelled(view, path, others, False)
 

@@ -17,7 +17,8 @@ SPELLINGS = {
         "rope_base_freq rope_freq_base theta layer_rope_theta",
         "fraction": "partial_rotary_factor partial_rotary_factors rotary_pct rope_pct "
         "rotary_percent rope_percent rotary_percentage rotary_emb_fraction",
-        "rotary_dim": "rotary_dim rope_dim rotary_emb_dim attn_rotary_emb qk_rope_head_dim",
+        "rotary_dim": "rotary_dim rope_dim rotary_emb_dim attn_rotary_emb",
+        "rotary_part": "qk_rope_head_dim rope_head_dim",  # which ends a head
         "head_dim": "head_dim attention_head_dim kv_channels head_size d_head",
         "interleave": "rope_interleave rope_interleaved rotary_interleaved rotary_emb_interleaved "
         "rope_traditional",
@@ -56,8 +57,8 @@ ROPE_WORD = re.compile(
 )
 # Keys about another part of the model, about which layers rotate, or about the arithmetic.
 HARMLESS = re.compile(
-    r"(_|(vision|visual|vit|audio|image|mm|(sparse_)?index(er)?|mtp|no_rope|ignore_keys)_).*"
-    r"|.*(precision|fp32|fuse|fusion|_impl).*|use_rope_layers|rotary_value"
+    r"^(vision|visual|vit|audio|image|mm|(sparse_)?index(er)?|mtp|no_rope|ignore_keys|)_"
+    r"|(?<![a-z])(precision|fp32|fuse|fusion)|^(use_rope_layers|rotary_value)$"
 )
 ATTENTION_PART = re.compile(r"att(n|ention)|position")
 OTHER_PART = re.compile(r"vis(ion|ual)|vit|audio|image|video|encoder|quant|label|per_layer_config")
@@ -91,7 +92,7 @@ def _search(
     values: Mapping[Any, Any], known: bool, prefix: str, depth: int
 ) -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        if value is None or not isinstance(key, str) or HARMLESS.fullmatch(key):
+        if value is None or not isinstance(key, str) or HARMLESS.search(key):
             continue
         quantity = None if key in COMMON_WORDS else quantity_of(key)
         # A nested head size is that of another kind of attention.

@@ -81,7 +81,7 @@ class View:
 
     def given(self, quantity: str) -> tuple[str, Any] | None:
         """The key and value that hold, if there are any. A dot in a key descends."""
-        if (name := PARAMETER_NAMES.get(quantity)) in self.parameters:
+        if (name := PARAMETER_NAMES.get(quantity)) and name in self.parameters:
             return name, self.parameters[name]
         for key in self.family.keys_of(quantity):
             outer, _, name = key.rpartition(".")
