@@ -118,6 +118,8 @@ CASES = {
     "short_mscale alone": (llama(**LONG, short_mscale=1.25), longrope(1.25), "scale"),
     "extrapolation_factor": (llama(**YARN, extrapolation_factor=0), BY_2, "scaling"),
     "unknown parameter": (llama(**LINEAR, mixed_b=0.6), {"scaling": NTK(2)}, "scaling"),
+    "unknown name for the base": (llama(**LINEAR, base=500), {"base": 500, **BY_2}, EVERYTHING),
+    "interleaved what": (llama(interleaved=True), INTERLEAVED, "pairing axes"),
     "unknown type": (llama(rope_type="ntk", factor=2), {"scaling": NTK(2)}, "scaling"),
     "rope_dim": (llama(rope_dim=32), {"rotary_dim": 32}, "rotary_dim"),
     "fraction that Llama ignores": (

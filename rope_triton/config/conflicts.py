@@ -36,6 +36,9 @@ REASONS = {
     "and 3.3, 32 in Llama 3.2 1B and 3B, and 16 in Llama 4 Scout, whose high_freq_factor is 1",
     "trained": "so the model trains its frequencies, and they are in its weights",
 }
+# What the names of unknown keys suggest.
+ABOUT_AXES = re.compile(r"mrope|section|axes|[23]d")
+BEYOND_SCALING = re.compile(r"rope|rotary|base|theta|dim|pair|neox|partial|frac|pct")
 MULTIPLIER = re.compile(r"(factor|ratio|scale)$")
 SLIDING = re.compile(r"sliding|chunked|local|swa|window")
 
@@ -83,17 +86,19 @@ def _settled(overrides: Collection[str]) -> set[str]:
 
 def _keywords(statement: Statement, reading: Reading) -> Sequence[str]:
     """Those that together make the statement moot."""
-    name = statement.name
-    if quantity_of(name) == "rotary_part" and not reading.view.family.latent:
+    (_, name, value, is_parameter), view = statement, reading.view
+    if quantity_of(name) == "rotary_part" and not view.family.latent:
         return ["rotary_dim", "rotary_start"]
+    if name == "interleaved" and view.family.axes is None:  # channels, or axes
+        return ["pairing", "axes"]
     if keyword := KEYWORDS.get(quantity_of(name) or ""):
         # Layers that have a base of their own may not take the others' scaling either.
-        is_apart = scope_of(name) and not reading.view.keyed and reading.found.get("scaling")
+        is_apart = scope_of(name) and not view.keyed and reading.found.get("scaling")
         return [keyword, "scaling"] if is_apart and keyword == "base" else [keyword]
-    if re.search(r"mrope|section|axes|[23]d", name):
+    if ABOUT_AXES.search(name):
         return [*WHOLE_ROTATION, "axes"]
-    is_scalings = statement.is_parameter and not isinstance(statement.value, Mapping)
-    return ["scaling"] if is_scalings and not ROPE_WORD.search(name) else WHOLE_ROTATION
+    is_of_scaling = is_parameter and view.rope_type != "default" and not isinstance(value, Mapping)
+    return ["scaling"] if is_of_scaling and not BEYOND_SCALING.search(name) else WHOLE_ROTATION
 
 
 def _yields(statement: Statement, view: View, others: Sequence[View]) -> bool:
