@@ -154,6 +154,25 @@ def constant_result(function: Function) -> Function:
     return function
 
 
+_GLOBAL_HOOKS = tuple(
+    _find(f"torch.nn.modules.module:_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+)
+_SEES_GLOBAL_HOOKS = None not in _GLOBAL_HOOKS
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module might run more than its `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or not _SEES_GLOBAL_HOOKS
+        or any(_GLOBAL_HOOKS)
+    )
+
+
 # Safety probes of calls that write. Every one asks the first two, so no Python wraps those.
 
 saved_tensor_hooks = functools.partial(
