@@ -1,12 +1,15 @@
-"""Put the kernel into a transformers model, without code for any one model.
+"""Put the kernel into a transformers or diffusers model, without code for any one model.
 
-A model makes cos and sin tables once a forward pass, in a rotary module, and each layer hands
-them to an apply function. `tagging` hooks the module to attach a `Tag` to its cos table, and
-`dispatcher` wraps the function to send tagged calls to the kernel. Other instances make no tags,
-so their calls pass through. The two probes decide what may be hooked and wrapped.
+An attention layer norms q and k with two modules, and rotates them with an apply function.
+`rewriting` gives the layer's method a second body, in which a patched layer sends those calls to
+its `Prep`. That defers each one that a probe has proven, and `launching` runs them together.
+
+The kernel can read the model's cos and sin tables, but it does better with the positions. So
+`tagging` hooks the rotary module to attach those to its cos table, and `dispatcher` wraps the
+apply function itself, for callers that were not rewritten.
 """
 
-from rope_triton.patching.model import patch, unpatch
+from rope_triton.patching.model import patch, report_of, unpatch
 from rope_triton.patching.report import PatchReport
 
-__all__ = ["PatchReport", "patch", "unpatch"]
+__all__ = ["PatchReport", "patch", "report_of", "unpatch"]

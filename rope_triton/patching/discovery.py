@@ -1,26 +1,46 @@
 """Find a model's candidates by name. Whether they are what they seem is up to the probes."""
 
+import functools
 import inspect
 import re
 import sys
 from collections.abc import Iterator
-from types import CodeType
+from types import FunctionType
 from typing import NamedTuple
 
 from torch import nn
 
+from rope_triton.patching.foreign import nested_code
+
 _ROTARY_CLASS = re.compile("Rotary|Rope|RoPE")
-_APPLY_FUNCTION = re.compile("apply.*_(rotary|rope)")
+APPLY_FUNCTION = re.compile("apply.*_(rotary|rope)")
+QK_NORM = re.compile(r"((\w+_)?(q|k|qk|query|key)|q_b|kv)_(layer_?|rms_?)?(norm|ln)|norm_(\w+_)?[qk]")
 
 
 class Site(NamedTuple):
-    """A global function, by name so that it can be pickled."""
+    """An apply function, by name so that it can be pickled. A local one's name has dots."""
 
     module: str
     name: str
 
     def __str__(self) -> str:
-        return f"{self.module.rpartition('.')[2].removeprefix('modeling_')}.{self.name}"
+        file = re.sub("^(modeling|transformer)_", "", self.module.rpartition(".")[2])
+        return f"{file}.{self.name}"
+
+
+class Method(NamedTuple):
+    """A method of an attention module, or the `__call__` of its diffusers processor."""
+
+    cls: type
+    name: str
+
+    @property
+    def function(self) -> FunctionType:
+        """Beneath its decorators."""
+        return inspect.unwrap(vars(self.cls)[self.name])  # type: ignore[no-any-return]
+
+    def __str__(self) -> str:
+        return f"{self.cls.__name__}.{self.name}"
 
 
 def rotary_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -31,26 +51,51 @@ def rotary_modules(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def layers(model: nn.Module) -> dict[str, tuple[nn.Module, list[Method]]]:
+    """The modules that mention an apply function or a QK-norm, and the methods that do."""
+    methods_of, found = functools.cache(lambda cls: list(_methods(cls))), {}
+    for name, module in model.named_modules():
+        methods = methods_of(type(module))
+        if callable(processor := getattr(module, "processor", None)):
+            # Loading an adapter may set another of the module's processors later.
+            for cls in (type(processor), *getattr(module, "_available_processors", ())):
+                methods = methods + [x for x in methods_of(cls) if x.name == "__call__"]
+        if methods := [x for x in dict.fromkeys(methods) if _is_for(x, module)]:
+            found[name] = module, methods
+    return found
+
+
+def _is_for(method: Method, module: nn.Module) -> bool:
+    """A processor that is itself a module works on the attention module, not on its own norms."""
+    return (method.name == "__call__") != isinstance(module, method.cls)
+
+
 def apply_functions(model: nn.Module) -> list[Site]:
-    classes = {type(module) for module in model.modules()}
-    return sorted({site for cls in classes for site in functions_named_by(cls)})
+    """The global ones that the model's layers mention."""
+    methods = {method for _, methods in layers(model).values() for method in methods}
+    return sorted({site for method in methods for site in global_sites(method.function)})
 
 
-def functions_named_by(cls: type[nn.Module]) -> Iterator[Site]:
-    """The global apply functions that the class's methods mention."""
-    for base in set(cls.__mro__) - set(nn.Module.__mro__):
-        for method in filter(inspect.isfunction, vars(base).values()):
-            body = inspect.unwrap(method)
-            scope = getattr(body, "__globals__", {})
-            module = sys.modules.get(scope.get("__name__", ""))
-            if module is not None and vars(module) is scope:
-                for name in _names(body.__code__):
-                    if _APPLY_FUNCTION.search(name) and callable(scope.get(name)):
-                        yield Site(scope["__name__"], name)
+def global_sites(function: FunctionType) -> Iterator[Site]:
+    scope = function.__globals__
+    module = sys.modules.get(scope.get("__name__", ""))
+    if module is not None and vars(module) is scope:
+        for name in _names(function):
+            if APPLY_FUNCTION.search(name) and callable(scope.get(name)):
+                yield Site(scope["__name__"], name)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+def _methods(cls: type) -> Iterator[Method]:
+    for base in (base for base in cls.__mro__ if base not in nn.Module.__mro__):
+        for name, value in vars(base).items():
+            if name != "__init__" and inspect.isfunction(value):
+                method = Method(base, name)
+                if inspect.isfunction(function := method.function) and any(
+                    APPLY_FUNCTION.search(x) or QK_NORM.fullmatch(x)
+                    for x in (*_names(function), *function.__code__.co_varnames)
+                ):
+                    yield method
+
+
+def _names(function: FunctionType) -> Iterator[str]:
+    return (name for code in nested_code(function.__code__) for name in code.co_names)

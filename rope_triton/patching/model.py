@@ -1,72 +1,53 @@
-"""`patch` and `unpatch`."""
+"""`patch`, `unpatch` and `report_of`."""
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
 from rope_triton._core.validators import describe
-from rope_triton.patching import discovery, dispatcher, retagging, tagging
+from rope_triton.patching import (
+    discovery,
+    dispatcher,
+    frequencies,
+    norm_probe,
+    prep,
+    replacements,
+    rewriting,
+    tagging,
+)
+from rope_triton.patching.discovery import Method, Site
 from rope_triton.patching.function_probe import Proof
 from rope_triton.patching.probing import UnprovenError
 from rope_triton.patching.report import PatchReport
+from rope_triton.patching.retagging import Retagger
 from rope_triton.patching.table_probe import Tables, probe_module
 
+TABLES = "the model's tables"
 
-def patch(model: nn.Module) -> PatchReport:
-    """Make this transformers model rotate q and k with the kernel, wherever that is proven equal.
+
+def patch(model: Any) -> PatchReport:
+    """Make a model norm and rotate q and k with the kernel, wherever that is proven equal.
 
     Other instances, the weights and the config are untouched, and patching again is harmless.
 
+    Args:
+        model: A transformers model, a diffusers transformer, or a diffusers pipeline.
+
     Returns:
-        What was patched, what was left alone, and why. Print it.
+        What was patched, what was left alone, and why. It goes on to count the model's calls.
 
     Raises:
-        ValueError: Nothing in the model could be patched.
+        ValueError: No rotation in the model could be patched.
     """
-    unpatch(model)
-    modules = discovery.rotary_modules(model)
-    sites = discovery.apply_functions(model)
-    report = PatchReport()
-    proofs = {}
-    for site in sites:
-        try:
-            proofs[site] = dispatcher.prove(site)
-        except UnprovenError as reason:
-            report.left_alone[str(site)] = str(reason)
-
-    outcomes: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
-    pairings: dict[discovery.Site, set[str]] = defaultdict(set)
-    for name, module in modules.items():
-        try:
-            tables = probe_module(module)
-            takers = {
-                site: found for site, proof in proofs.items() if (found := _pairings(proof, tables))
-            }
-            if not takers:
-                raise UnprovenError("no apply function is a known rotation with its tables")
-        except UnprovenError as reason:
-            outcomes[False, type(module).__name__, str(reason)].append(name)
-            continue
-        tagging.attach(module, tagging.Tagger(tables, list(takers)))
-        retagging.attach(model.get_submodule(name.rpartition(".")[0]), tables, list(takers))
-        outcomes[True, type(module).__name__, _angle_source(tables)].append(name)
-        for site, found in takers.items():
-            pairings[site] |= found
-
-    for (patched, kind, detail), names in outcomes.items():
-        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        (report.patched if patched else report.left_alone)[f"{names[0]}{others} ({kind})"] = detail
-    for site, proof in proofs.items():
-        if site in pairings:
-            launches = "q and k in one launch" if proof.signature.rotated == 2 else "a launch each"
-            report.patched[str(site)] = f"{' or '.join(sorted(pairings[site]))} pairing, {launches}"
-        else:
-            report.left_alone[str(site)] = (
-                "it is no known rotation with any patched module's tables"
-            )
-
+    report, has_rope = PatchReport(), False
+    for prefix, part in _parts(model).items():
+        _strip(part)
+        has_rope |= _Patcher(part, prefix, report).run()
     if not report.patched:
-        lacks = "no rotary embedding module" if not modules else "nothing that is proven equal"
+        lacks = "nothing that is proven equal" if has_rope else "no rotary embedding module"
         raise ValueError(
             f"model must have RoPE to patch, got a {type(model).__name__} with {lacks}\n"
             f"{report}".rstrip()
@@ -74,24 +55,183 @@ def patch(model: nn.Module) -> PatchReport:
     return report
 
 
-def unpatch(model: nn.Module) -> None:
+def unpatch(model: Any) -> None:
     """Undo `patch` on this model alone. Does nothing to a model that is not patched."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {describe(model)}")
-    for module in discovery.rotary_modules(model).values():
-        tagging.detach(module)
-    retagging.detach(model)
+    for part in _parts(model).values():
+        _strip(part)
+        for module in part.modules():
+            if (keeper := vars(module).pop(frequencies.ATTRIBUTE, None)) is not None:
+                for name, x in frequencies.buffers_of(module).items():
+                    module._buffers[name] = keeper.as_cast(name, x)
 
 
-def _pairings(proof: Proof, tables: dict[str | None, Tables]) -> set[str]:
-    """How the function pairs channels when given such tables; empty if that is not proven."""
-    return {
-        recipe.pairing
-        for (form, rank, _, _), recipe in proof.recipes.items()
-        if any(form == known.form and rank in known.ranks for known in tables.values())
-    }
+def report_of(model: Any) -> PatchReport:
+    """The report that counts a patched model's calls, which for a copy is the copy's own."""
+    for part in _parts(model).values():
+        for module in part.modules():
+            for holder in (vars(module).get(rewriting.ATTRIBUTE), *module._forward_hooks.values()):
+                if isinstance(holder, (prep.Prep, tagging.Tagger)):
+                    return holder.report
+    raise ValueError(f"model must be patched, got a {type(model).__name__} that is not")
 
 
-def _angle_source(tables: dict[str | None, Tables]) -> str:
-    sources = {"exact angles" if known.axes else "the model's tables" for known in tables.values()}
-    return " and ".join(sorted(sources))
+def _parts(model: Any) -> dict[str, nn.Module]:
+    """By the prefix of their modules' names."""
+    if isinstance(model, nn.Module):
+        return {"": model}
+    components = getattr(model, "components", None)
+    if not isinstance(components, dict):
+        raise TypeError(
+            f"model must be a torch.nn.Module, got {describe(model)}; a diffusers pipeline will do too"
+        )
+    return {f"{name}.": x for name, x in components.items() if isinstance(x, nn.Module)}
+
+
+def _strip(model: nn.Module) -> None:
+    """All but the fp32 frequencies, which a second `patch` might not find again."""
+    for module in model.modules():
+        vars(module).pop(norm_probe.ATTRIBUTE, None)
+        if (layer := vars(module).pop(rewriting.ATTRIBUTE, None)) is not None:
+            replacements.release(layer)
+        for hooks, flags in (
+            (module._forward_hooks, module._forward_hooks_with_kwargs),
+            (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs),
+        ):
+            for key, hook in list(hooks.items()):
+                kinds = (tagging.Tagger, frequencies.Keeper, Retagger, PatchReport)
+                if isinstance(getattr(hook, "__self__", hook), kinds):
+                    del hooks[key]
+                    flags.pop(key, None)
+                    replacements.release(hook)
+        tagging.unmark(module)
+
+
+class _Patcher:
+    """Patches one model, or one part of a pipeline."""
+
+    def __init__(self, model: nn.Module, prefix: str, report: PatchReport) -> None:
+        self.model, self.prefix, self.report = model, prefix, report
+        self.layers = discovery.layers(model)
+        self.rotaries = discovery.rotary_modules(model)
+        self.proofs: dict[Site, Proof] = {}
+        self.rewritten: dict[Method, rewriting.Rewritten] = {}
+
+    def run(self) -> bool:
+        """Whether the model has anything that looks like RoPE."""
+        unreadable = {}
+        for method in {x: None for _, methods in self.layers.values() for x in methods}:
+            try:
+                self.rewritten[method] = prep.rewritten(method)
+            except UnprovenError as reason:
+                unreadable[str(method)] = f"{reason}, so only unedited tables reach the kernel"
+        called = {site for found in self.rewritten.values() for site in found.sites.values()}
+        sites = sorted({*called, *discovery.apply_functions(self.model)})
+        for site in sites:
+            with self.leaving_alone(str(site)):
+                self.proofs[site] = dispatcher.prove(site)
+        if not (sites or self.rotaries):
+            return False
+
+        self.report.left_alone |= unreadable
+        reached = called & set(self.proofs)
+        reached |= self.patch_rotaries(reads_tables=bool(reached))
+        for site, proof in self.proofs.items():
+            if site in reached:
+                self.report.patched[str(site)] = _describe_function(proof)
+            else:
+                self.report.left_alone[str(site)] = "no call of it with proven tables was found"
+        if reached:
+            self.patch_layers()
+            self.model.register_forward_hook(self.report.warn_if_idle)
+        return True
+
+    @contextlib.contextmanager
+    def leaving_alone(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except UnprovenError as reason:
+            self.report.left_alone[name] = str(reason)
+
+    def key(self, names: list[str]) -> str:
+        return self.prefix + names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+
+    def patch_rotaries(self, reads_tables: bool) -> set[Site]:
+        """Returns the functions that take tagged tables."""
+        wrapped: set[Site] = set()
+        outcomes: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
+        for name, module in self.rotaries.items():
+            try:
+                tables = probe_module(module)
+                takers = [site for site, proof in self.proofs.items() if _takes(proof, tables)]
+                takers = [site for site in takers if "." not in site.name]
+                if not takers:
+                    raise UnprovenError("no apply function is a known rotation with its tables")
+            except UnprovenError as reason:
+                outcome = (True, TABLES) if reads_tables else (False, str(reason))
+            else:
+                # First, so that another hook that returns new tables thereby drops the tag.
+                tagger = tagging.Tagger(tables, takers, self.report)
+                module.register_forward_hook(tagger, with_kwargs=True, prepend=True)
+                tagging.mark(module)
+                wrapped.update(takers)
+                sources = {"exact angles" if known.axes else TABLES for known in tables.values()}
+                outcome = True, " and ".join(sorted(sources))
+            outcomes[(*outcome, type(module).__name__)].append(name)
+
+        for (is_patched, detail, kind), names in outcomes.items():
+            key = f"{self.key(names)} ({kind})"
+            (self.report.patched if is_patched else self.report.left_alone)[key] = detail
+            for name in names if is_patched else ():
+                _keep_frequencies(self.rotaries[name], (self.report, key, detail))
+        return wrapped
+
+    def patch_layers(self) -> None:
+        norms: dict[str, Any] = {}
+        for name, (module, methods) in self.layers.items():
+            if methods := [method for method in methods if method in self.rewritten]:
+                vars(module)[rewriting.ATTRIBUTE] = prep.Prep(methods, self.report)
+                self.report.layers += 1
+            for attribute in sorted({x for method in methods for x in self.rewritten[method].norms}):
+                norm = getattr(module, attribute, None)
+                if isinstance(norm, nn.Module) and not isinstance(norm, nn.Identity):
+                    norms[f"{name}.{attribute}".lstrip(".")] = norm
+
+        outcomes: dict[tuple[bool, str], list[str]] = defaultdict(list)
+        for name, found in zip(norms, norm_probe.probe_norms(norms.values()), strict=True):
+            norm, kind = norms[name], type(norms[name]).__name__
+            if isinstance(found, norm_probe.NormProof):
+                vars(norm)[norm_probe.ATTRIBUTE] = found
+            reason = found if isinstance(found, str) else prep.why_not_fused(norm)
+            outcomes[reason is None, f"{reason or f'fused {found}'} ({kind})"].append(name)
+        for (is_fused, detail), names in outcomes.items():
+            (self.report.patched if is_fused else self.report.left_alone)[self.key(names)] = detail
+
+
+def _keep_frequencies(module: nn.Module, line: tuple[PatchReport, str, str]) -> None:
+    # Other modules may give their tables the dtype of their frequencies.
+    takes_fp32 = hasattr(module, "_unmarked") or type(module).__module__.startswith("transformers.")
+    if takes_fp32 and frequencies.buffers_of(module):
+        keeper = vars(module).setdefault(frequencies.ATTRIBUTE, frequencies.Keeper())
+        keeper.line = line
+        keeper.recover(module)
+        module.register_forward_pre_hook(keeper)
+        tagging.mark(module)
+
+
+def _takes(proof: Proof, tables: dict[str | None, Tables]) -> bool:
+    return any(
+        recipe.form == known.form and len(recipe.table_layout) in known.ranks
+        for recipes in proof.recipes.values()
+        for recipe in recipes
+        for known in tables.values()
+    )
+
+
+def _describe_function(proof: Proof) -> str:
+    recipes = [recipe for recipes in proof.recipes.values() for recipe in recipes]
+    pairings = " or ".join(sorted({recipe.pairing for recipe in recipes}))
+    backwards = ", turning backwards" if all(recipe.inverse for recipe in recipes) else ""
+    launches = "q and k in one launch"
+    if proof.signature.rotated == 1:
+        launches += " where nothing comes between their calls"
+    return f"{pairings} pairing{backwards}, {launches}"

@@ -1,14 +1,21 @@
 """Run a copy of a rotary module to learn what its tables hold."""
 
-import copy
 import inspect
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rope_triton.patching.probing import Form, UnprovenError, has_form, narrow, sandbox, uniform
+from rope_triton.patching import foreign
+from rope_triton.patching.probing import (
+    Form,
+    UnprovenError,
+    double_of,
+    narrow,
+    sandbox,
+    uniform,
+    widen,
+)
 
 # Text takes [B, S] or [axes, B, S], and images [T, axes] or [B, T, axes].
 _POSITION_SHAPES = ((5, 2), (5, 3), (2, 5, 7), (3, 5, 7), (4, 5, 7), (5, 7, 2), (5, 7, 3))
@@ -49,10 +56,9 @@ def probe_module(module: nn.Module) -> dict[str | None, Tables]:
     names = list(inspect.signature(type(module).forward).parameters)[2:]
     if not names or tuple(names) != _ARGUMENTS[: len(names)]:
         raise UnprovenError("it does not take (x, position_ids)")
-    # accelerate's wrapper only moves tensors between devices.
-    forward = vars(module).get("_old_forward", module.forward)
-    if forward != MethodType(type(module).forward, module):
+    if not foreign.keeps_its_forward(module):
         raise UnprovenError("something has replaced its forward")
+    foreign.require_plain(type(module))
     with sandbox():
         return {kind: _probe(module, kind) for kind in _layer_types(module)}
 
@@ -122,14 +128,7 @@ def _stand_in(module: nn.Module) -> nn.Module:
         dtype = torch.float32 if value.is_floating_point() else value.dtype
         return value.detach().to("cpu", dtype, copy=True)
 
-    double = copy.copy(module)
-    state = vars(double)
-    for name, value in state.items():
-        if isinstance(value, dict):  # buffers, parameters and the module's own caches
-            state[name] = {key: replace(str(key), item) for key, item in value.items()}
-        else:
-            state[name] = replace(name, value)
-    return double
+    return double_of(module, replace)
 
 
 def _are_tables(tables: tuple[Any, ...]) -> bool:
@@ -144,9 +143,17 @@ def _find_form(outputs: list[tuple[Tensor, ...]]) -> Form:
     if outputs[0][0].is_complex():
         return "complex"
     for form in ("halves", "neighbours"):
-        if all(has_form(tables, form) for tables in outputs):
+        if all(_has_form(tables, form) for tables in outputs):
             return form
     return "single"
+
+
+def _has_form(tables: tuple[Tensor, ...], form: Form) -> bool:
+    # The CPU's vector and scalar cosines of one angle may differ in the last bit.
+    return tables[0].shape[-1] % 2 == 0 and all(
+        torch.allclose(a, b, rtol=0, atol=1e-6)
+        for a, b in zip(tables, widen(*narrow(tables, form), form), strict=True)
+    )
 
 
 def _find_axes(trials: list[_Trial], form: Form) -> tuple[int, ...] | None:

@@ -2,31 +2,38 @@
 
 import contextlib
 import functools
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from rope_triton.patching import dispatcher
+from rope_triton.patching import dispatcher, foreign, frequencies
 from rope_triton.patching.discovery import Site
+from rope_triton.patching.function_probe import Proof
 from rope_triton.patching.probing import UnprovenError
+from rope_triton.patching.report import PatchReport
 from rope_triton.patching.table_probe import Tables, live_frequencies
-from rope_triton.patching.tag import ATTRIBUTE, make_tag
+from rope_triton.patching.tag import ATTRIBUTE, Tag
 
 
 class Tagger:
     """A forward hook. It holds no reference to its module, so copies of the model work as is."""
 
-    def __init__(self, tables: dict[str | None, Tables], sites: list[Site]) -> None:
-        self.tables, self.sites = tables, sites
+    def __init__(
+        self, tables: dict[str | None, Tables], sites: list[Site], report: PatchReport | None = None
+    ) -> None:
+        self.tables, self.sites, self.report = tables, sites, report or PatchReport()
+        self.proofs: dict[Site, Proof] = {}
         for site in sites:
             # A pickle may be loaded under another transformers, whose function then stays its own.
             with contextlib.suppress(UnprovenError):
-                dispatcher.acquire(site, self)
+                self.proofs[site] = dispatcher.prove(site)
+                dispatcher.wrap(site, self.proofs[site], self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tagger, (self.tables, self.sites)
+        return Tagger, (self.tables, self.sites, self.report)
 
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
@@ -34,23 +41,35 @@ class Tagger:
         positions = args[1] if len(args) > 1 else kwargs.get("position_ids")
         layer_type = args[2] if len(args) > 2 else kwargs.get("layer_type")
         known = self.tables.get(layer_type)
-        if known is None or not isinstance(positions, Tensor):
+        if known is None or not (isinstance(positions, Tensor) and foreign.keeps_its_forward(module)):
             return output
         tables = (output,) if known.form == "complex" else output[:: -1 if known.sin_first else 1]
         if tables[0].ndim not in known.ranks:
             return output
 
-        tables = _with_version_counters(tables)
-        angles = _exact_angles(known, tables[0], positions, *live_frequencies(module, layer_type))
-        tagged = tables[0].view_as(tables[0])
-        setattr(tagged, ATTRIBUTE, make_tag(tables, known.form, angles))
+        tag = Tag(self.report, known.form)
+        if not is_compiling():
+            self._wrap_ligers()
+            found = _exact_angles(known, tables[0], positions, *live_frequencies(module, layer_type))
+            if found is not None:
+                tables = _with_version_counters(tables)
+                version = tables[0]._version + tables[-1]._version
+                tag = Tag(self.report, known.form, (*tables, None)[1], version, found)
+        tagged = tables[0].view_as(tables[0])  # the module may keep its own, and return it again
+        setattr(tagged, ATTRIBUTE, tag)
         if known.form == "complex":
             return tagged
         return (tables[1], tagged) if known.sin_first else (tagged, tables[1])
 
+    def _wrap_ligers(self) -> None:
+        """Liger puts its function in the place of ours, as `Trainer` has it do."""
+        for site, proof in self.proofs.items():
+            if foreign.is_ligers(getattr(sys.modules[site.module], site.name)):
+                dispatcher.wrap(site, proof, self)
+
 
 def _with_version_counters(tables: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    if is_compiling() or not tables[0].is_inference():
+    if not tables[0].is_inference():
         return tables
     with torch.inference_mode(False):
         return tuple(x.clone() for x in tables)
@@ -76,34 +95,28 @@ def _exact_angles(
     return None
 
 
-def attach(module: nn.Module, tagger: Tagger) -> None:
-    # First, so that another hook that returns new tables thereby drops the tag.
-    module.register_forward_hook(tagger, with_kwargs=True, prepend=True)
-    module.__class__ = _marked(type(module))  # type: ignore[arg-type]
+def mark(module: nn.Module) -> None:
+    if not hasattr(module, "_unmarked"):
+        module.__class__ = _marked(type(module))  # type: ignore[arg-type]
 
 
-def detach(module: nn.Module) -> None:
-    for key, hook in list(module._forward_hooks.items()):
-        if isinstance(hook, Tagger):
-            del module._forward_hooks[key], module._forward_hooks_with_kwargs[key]
-            for site in hook.sites:
-                dispatcher.release(site, hook)
+def unmark(module: nn.Module) -> None:
     module.__class__ = vars(type(module)).get("_unmarked", type(module))
 
 
 @functools.cache
 def _marked(cls: type[nn.Module]) -> type[nn.Module]:
-    """A subclass that changes nothing.
+    """A subclass that keeps the frequencies through casts.
 
-    `torch.compile` guards on a module's type but not on its lack of hooks. Without this, a
-    patched model would reuse the graph of an unpatched twin.
+    It has another use: `torch.compile` guards on a module's type but not on its lack of hooks.
+    Without it, a patched model would reuse the graph of an unpatched twin.
     """
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_marked, (cls,), self.__getstate__()
 
     members = {"__module__": cls.__module__, "__reduce_ex__": reduce, "_unmarked": cls}
-    return type(cls.__name__, (cls,), members)
+    return type(cls.__name__, (frequencies.KeepsFrequencies, cls), members)
 
 
 def _new_marked(cls: Any) -> nn.Module:

@@ -1,0 +1,40 @@
+"""Replace an attribute of a global object for as long as any patched model needs that."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+Place: TypeAlias = tuple[Any, str]  # an object and its attribute
+
+
+@dataclass
+class _Replacement:
+    before: Any
+    after: Any
+    users: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
+
+
+_replacements: dict[Place, _Replacement] = {}
+
+
+def hold(place: Place, make: Callable[[Any], Any], user: object) -> None:
+    """Unless it is replaced already, replace the value by `make(value)`."""
+    known = _replacements.get(place)
+    if known is None or getattr(*place) is not known.after:
+        before = getattr(*place)
+        fresh = _Replacement(before, make(before))
+        fresh.users.update(known.users if known else ())
+        known = _replacements[place] = fresh
+        setattr(*place, known.after)
+    known.users.add(user)
+
+
+def release(user: object) -> None:
+    for place, known in list(_replacements.items()):
+        if user in known.users:
+            known.users.remove(user)
+            if not known.users:
+                del _replacements[place]
+                if getattr(*place) is known.after:  # or another library's value stays
+                    setattr(*place, known.before)
