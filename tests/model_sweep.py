@@ -1,7 +1,7 @@
-"""Patch a tiny model of every transformers type that has RoPE, and count the kernel's launches.
+"""Patch a tiny model of every transformers type and diffusers class that has RoPE, and run it.
 
-python -m tests.model_sweep              # all of them; writes docs/models.md
-python -m tests.model_sweep llama gptj   # only these; writes nothing
+python -m tests.model_sweep                                # all of them; writes docs/models.md
+python -m tests.model_sweep llama FluxTransformer2DModel   # only these; writes nothing
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 if __name__ == "__main__":
     os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs fetch a backbone
@@ -26,10 +27,11 @@ from torch.utils import _pytree
 
 import rope_triton as rt
 from rope_triton.patching import discovery
+from rope_triton.patching.report import EXACT, FUSED, NORMS, ROTATIONS, TABLES
 from tests import tiny_models
 
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
-LEAST_PATCHED = 150
+LEAST_PATCHED, LEAST_FUSED = 150, 50
 TOLERANCE = 1e-4  # of the largest value, in fp32
 PATCHED, PARTLY, LEFT_ALONE, NOT_RUN, WRONG = STATUSES = (
     "patched",
@@ -45,12 +47,14 @@ class Outcome(NamedTuple):
     detail: str
     calls: int = 0  # of the model's apply functions, in the forward pass
     launches: int = 0
+    norms: int = 0  # calls of its QK-norms
+    fused: int = 0  # those of them that took the kernel
     with_images: bool = False
 
 
 class Run(NamedTuple):
-    rotations: list  # what each call of an apply function returned
-    launches: list  # and how many kernels it launched
+    attended: list  # q and k as attention got them, or else its scores
+    launches: int
     outputs: list
     gradients: list
 
@@ -60,42 +64,45 @@ def floats(tree):
 
 
 @contextlib.contextmanager
-def recording(model, run):
-    """Watch the outermost calls of the model's apply functions."""
-    active = []
+def watching_attention():
+    seen = []
 
-    def watch(function):
+    def watch(name, *parameters):
+        function = getattr(torch.nn.functional, name)
+
         def watched(*args, **kwargs):
-            before = len(LAUNCHES)
-            active.append(function)
-            result = function(*args, **kwargs)
-            active.pop()
-            if not active:
-                run.rotations.append([x.detach().clone() for x in floats(result)])
-                run.launches.append(len(LAUNCHES) - before)
-            return result
+            given = dict(zip(parameters, args, strict=False)) | kwargs
+            tensors = [given[x].detach() for x in parameters]
+            seen.extend(x.masked_fill(x < -1e9, 0) for x in tensors)  # less a mask's entries
+            return function(*args, **kwargs)
 
-        return watched
+        return mock.patch.object(torch.nn.functional, name, watched)
 
-    with contextlib.ExitStack() as stack:
-        for module, name in discovery.apply_functions(model):
-            function = getattr(sys.modules[module], name)
-            stack.callback(setattr, sys.modules[module], name, function)
-            setattr(sys.modules[module], name, watch(function))
-        yield
+    with watch("scaled_dot_product_attention", "query", "key"), watch("softmax", "input"):
+        yield seen
 
 
 def run_once(model, calls):
-    run = Run([], [], [], [])
     torch.manual_seed(0)
-    with recording(model, run):
+    before = len(LAUNCHES)
+    with watching_attention() as attended:
         outputs = floats([module(**inputs) for module, inputs in calls])
-    run.outputs.extend(x.detach().nan_to_num(0, 0, 0) for x in outputs)
+    launches, gradients = len(LAUNCHES) - before, []
     terms = [(x * torch.randn_like(x)).sum() for x in outputs if x.requires_grad]
     weights = [x for x in model.parameters() if x.requires_grad]
     if terms:
-        run.gradients.extend(torch.autograd.grad(sum(terms), weights, materialize_grads=True))
-    return run
+        gradients = list(torch.autograd.grad(sum(terms), weights, materialize_grads=True))
+    return Run(attended, launches, [x.detach().nan_to_num(0, 0, 0) for x in outputs], gradients)
+
+
+def difference(got, want):
+    """The largest gap: of any tensor that attention got, of the outputs, or of any gradient."""
+    gaps = [gap([a], [b]) for a, b in zip(got.attended, want.attended, strict=True)]
+    gaps.append(gap(got.outputs, want.outputs))
+    # A gradient that should cancel out is all rounding, so it is held against a larger one.
+    floor = [max(x.abs().max() for x in want.gradients if x.numel()) / 20] if want.gradients else []
+    pairs = zip(got.gradients, want.gradients, strict=True)
+    return torch.tensor(gaps + [gap([a, *floor], [b, *floor]) for a, b in pairs]).max().item()
 
 
 def gap(got, want):
@@ -120,14 +127,29 @@ def runnable_calls(model):
     return calls
 
 
-def check(model_type):
-    """None if the model has no RoPE. A failure after `patch` is ours, and raises."""
+def is_diffusers(name):
+    return name[0].isupper() and name not in transformers.CONFIG_MAPPING
+
+
+def prepare(name, **changes):
+    """A tiny model, and the calls that run it."""
     torch.manual_seed(0)
+    if not is_diffusers(name):
+        model = tiny_models.build(name, **changes)
+        return model, runnable_calls(model)
+    from tests import tiny_diffusers
+
+    model = tiny_diffusers.build(name, **changes)
+    return model, [(model, tiny_diffusers.example_inputs(model))]
+
+
+def check(name, **changes):
+    """None if the model has no RoPE. A failure after `patch` is ours, and raises."""
     try:
-        model = tiny_models.build(model_type)
-        if not discovery.rotary_modules(model) and not discovery.apply_functions(model):
+        model, calls = prepare(name, **changes)
+        has_rope = discovery.rotary_modules(model) or discovery.apply_functions(model)
+        if not (has_rope or is_diffusers(name)):
             return None
-        calls = runnable_calls(model)
         want = run_once(model, calls)
     except Exception as error:
         return Outcome(NOT_RUN, " ".join(repr(error).split())[:120])
@@ -137,24 +159,26 @@ def check(model_type):
         report = rt.patch(model)
     except ValueError as error:
         reasons = re.findall(r"^  .*?: (.*)", str(error), re.MULTILINE)
-        return Outcome(LEFT_ALONE, reasons[0], len(want.rotations))
+        return Outcome(LEFT_ALONE, next(iter(reasons), "no apply function was found"))
     got = run_once(model, calls)
     rt.unpatch(model)
-    if not want.rotations:
-        return Outcome(NOT_RUN, "the example inputs reach no rotation")
 
-    gaps = [gap(a, b) for a, b in zip(got.rotations, want.rotations, strict=True)]
-    gaps += [gap(got.outputs, want.outputs), gap(got.gradients, want.gradients)]
-    counts = len(got.launches), sum(got.launches), len(calls) > 1
-    if not all(x <= TOLERANCE for x in gaps) or max(got.launches) > 1:
-        return Outcome(WRONG, f"differs by {torch.tensor(gaps).max():.1e}", *counts)
-    if not any(got.launches):
-        unreached = "`patch` accepts it, but it changes its tables before each call"
-        reason = next(iter(report.left_alone.values()), unreached)
-        return Outcome(LEFT_ALONE, reason, *counts)
-    sources = sorted({x for name, x in report.patched.items() if name.endswith(")")})
-    angles = ", ".join(dict.fromkeys(" and ".join(sources).split(" and ")))
-    return Outcome(PATCHED if all(got.launches) else PARTLY, angles, *counts)
+    rotations, norms = (
+        Counter({outcome: n for (own, outcome), n in report.calls.items() if own == kind})
+        for kind in (ROTATIONS, NORMS)
+    )
+    taken = rotations[EXACT] + rotations[TABLES]
+    counts = rotations.total(), got.launches, norms.total(), norms[FUSED], len(calls) > 1
+    if not (error := difference(got, want)) <= TOLERANCE:
+        return Outcome(WRONG, f"differs by {error:.1e}", *counts)
+    if bool(got.launches) != bool(report.kernel_calls):
+        return Outcome(WRONG, "the report is not true", *counts)
+    if not rotations:
+        return Outcome(NOT_RUN, "the example inputs reach no rotation")
+    if not taken:
+        return Outcome(LEFT_ALONE, next(iter(rotations)), *counts)
+    angles = ", ".join(x.removeprefix("with ") for x in (EXACT, TABLES) if rotations[x])
+    return Outcome(PATCHED if taken == rotations.total() else PARTLY, angles, *counts)
 
 
 def types_with_rope():
@@ -167,54 +191,78 @@ def types_with_rope():
             settings = str(transformers.CONFIG_MAPPING[model_type]().to_dict())
         if "'rope_parameters'" in settings or "Rotary" in inspect.getsource(module):
             yield model_type
+    from tests import tiny_diffusers
+
+    yield from tiny_diffusers.classes_with_rope()
 
 
-def page(outcomes):
+def section(library, outcomes):
     def having(*statuses):
         return {name: x for name, x in outcomes.items() if x.status in statuses}
 
-    counts = Counter(x.status for x in outcomes.values())
-    lines = [
-        "# Supported models",
+    def fused(x):
+        return "" if not x.norms else "yes" if x.fused == x.norms else f"{x.fused} of {x.norms}"
+
+    return [
+        f"## {library}",
         "",
-        f"Written by `python -m tests.model_sweep`, with transformers {transformers.__version__} "
-        f"and torch {torch.__version__.partition('+')[0]}, on "
-        f"{'a GPU' if torch.cuda.is_available() else 'the Triton interpreter'}.",
-        "It runs a tiny random model of each type before and after [`patch`](transformers.md), and",
-        f"requires each rotation, the outputs and the gradients to agree to {TOLERANCE:g} of their "
-        "largest value in fp32.",
-        "",
-        "| Result | Model types | Meaning |",
-        "|---|---|---|",
-        f"| Patched | {counts[PATCHED]} | Each call of an apply function was one launch. |",
-        f"| Partly patched | {counts[PARTLY]} | Some calls ran the model's own code. |",
-        f"| Left alone | {counts[LEFT_ALONE]} | No call ran the kernel. |",
-        f"| Not run | {counts[NOT_RUN]} | The sweep has no tiny config or no inputs for it. "
-        "`patch` may still work. |",
-        "",
-        "## Patched",
-        "",
-        "Calls and launches are those of one forward pass. Multimodal models run on text, and on",
-        "an image too where the last column says so.",
-        "",
-        "| Model type | Calls | Launches | Angles | Image tower run |",
-        "|---|---|---|---|---|",
+        "| Model | Rotations | Launches | Fused norm | Angles | Notes |",
+        "|---|---|---|---|---|---|",
         *(
-            f"| {name} | {x.calls} | {x.launches} | {x.detail} | {'yes' * x.with_images} |"
+            f"| {name} | {x.calls} | {x.launches} | {fused(x)} | {x.detail} | "
+            f"{PARTLY if x.status == PARTLY else 'with an image' * x.with_images} |"
             for name, x in having(PATCHED, PARTLY).items()
         ),
         "",
-        "## Left alone",
-        "",
-        "| Model type | Why |",
-        "|---|---|",
+        *(["| Left alone | Why |", "|---|---|"] if having(LEFT_ALONE) else []),
         *(f"| {name} | {x.detail} |" for name, x in having(LEFT_ALONE).items()),
+        *([""] if having(LEFT_ALONE) else []),
+        f"Not run: {', '.join(having(NOT_RUN))}.",
         "",
-        "## Not run",
-        "",
-        ", ".join(having(NOT_RUN)),
     ]
-    return "\n".join(lines) + "\n"
+
+
+def page(outcomes):
+    libraries = {
+        library: {name: x for name, x in outcomes.items() if is_diffusers(name) == wanted}
+        for library, wanted in (("transformers", False), ("diffusers", True))
+    }
+
+    def count(has):
+        return " | ".join(str(sum(map(has, found.values()))) for found in libraries.values())
+
+    meanings = {
+        PATCHED: "Each call of an apply function took the kernel.",
+        PARTLY: "Some calls ran the model's own code.",
+        LEFT_ALONE: "No rotation took the kernel.",
+        NOT_RUN: "The sweep has no tiny config or no inputs for it. `patch` may still work.",
+    }
+    versions = ", ".join(f"{name} {sys.modules[name].__version__}" for name in libraries)
+    lines = [
+        "# Supported models",
+        "",
+        f"Written by `python -m tests.model_sweep`, with {versions} "
+        f"and torch {torch.__version__.partition('+')[0]}, on "
+        f"{'a GPU' if torch.cuda.is_available() else 'the Triton interpreter'}.",
+        "It runs a tiny random model of each kind before and after [`patch`](transformers.md), and",
+        "requires attention's inputs, the outputs and the gradients to agree to "
+        f"{TOLERANCE:g} of their largest value in fp32.",
+        "",
+        "| Result | transformers | diffusers | Meaning |",
+        "|---|---|---|---|",
+        *(
+            f"| {status.capitalize()} | {count(lambda x, own=status: x.status == own)} | {text} |"
+            for status, text in meanings.items()
+        ),
+        f"| Fused norm | {count(lambda x: x.fused > 0)} | The kernel ran its QK-norm. |",
+        "",
+        "Rotations are the calls of an apply function in one forward pass. A layer without RoPE",
+        "launches for its norm alone, and two calls that rotate q and k may be one launch.",
+        "Multimodal models run on text, and on an image too where the notes say so.",
+        "",
+        *(line for library, found in libraries.items() for line in section(library, found)),
+    ]
+    return "\n".join(lines)
 
 
 def main(chosen):
@@ -224,15 +272,14 @@ def main(chosen):
     for model_type in chosen or types_with_rope():
         if (outcome := check(model_type)) is not None:
             outcomes[model_type] = outcome
-            status, detail, calls, launches, _ = outcome
-            print(
-                f"{model_type}: {status}, {launches} launches in {calls} calls; {detail}",
-                flush=True,
-            )
+            status, detail, calls, launches, norms, fused, _ = outcome
+            counted = f"{launches} launches, {calls} rotations, {fused} of {norms} norms"
+            print(f"{model_type}: {status}, {counted}; {detail}", flush=True)
         LAUNCHES.clear()
     counts = Counter(x.status for x in outcomes.values())
     print(", ".join(f"{counts[status]} {status}" for status in STATUSES))
-    if counts[WRONG] or (not chosen and counts[PATCHED] < LEAST_PATCHED):
+    fused = sum(x.fused > 0 for name, x in outcomes.items() if not is_diffusers(name))
+    if counts[WRONG] or (not chosen and (counts[PATCHED] < LEAST_PATCHED or fused < LEAST_FUSED)):
         return 1
     if not chosen:
         PAGE.write_text(page(outcomes))

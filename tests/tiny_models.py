@@ -174,11 +174,11 @@ def build(model_type, cls=None, **changes):
 
 
 def liven(model):
-    """Give the weights that start at zero a value, so that no branch of the model is dead."""
+    """Vary the weights that start as constants, so that no branch is dead and no two norms alike."""
     with torch.no_grad():
         for weight in model.parameters():
-            if weight.is_floating_point() and not weight.any():
-                weight.normal_(std=0.1)
+            if weight.is_floating_point() and (not weight.any() or (weight == 1).all()):
+                weight.add_(torch.randn_like(weight), alpha=0.1)
     return model
 
 

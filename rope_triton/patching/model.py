@@ -134,10 +134,12 @@ class _Patcher:
 
         self.report.left_alone |= unreadable
         reached = called & set(self.proofs)
-        reached |= self.patch_rotaries(reads_tables=bool(reached))
+        wrapped = self.patch_rotaries(reads_tables=bool(reached))
+        reached |= wrapped
         for site, proof in self.proofs.items():
             if site in reached:
-                self.report.patched[str(site)] = _describe_function(proof)
+                angles = "" if site in wrapped else f", with {TABLES}"
+                self.report.patched[str(site)] = _describe_function(proof) + angles
             else:
                 self.report.left_alone[str(site)] = "no call of it with proven tables was found"
         if reached:
@@ -167,7 +169,8 @@ class _Patcher:
                 if not takers:
                     raise UnprovenError("no apply function is a known rotation with its tables")
             except UnprovenError as reason:
-                outcome = (True, TABLES) if reads_tables else (False, str(reason))
+                why = str(reason) if self.proofs else "no apply function was proven for its tables"
+                outcome = (True, TABLES) if reads_tables else (False, why)
             else:
                 # First, so that another hook that returns new tables thereby drops the tag.
                 tagger = tagging.Tagger(tables, takers, self.report)
@@ -231,7 +234,5 @@ def _describe_function(proof: Proof) -> str:
     recipes = [recipe for recipes in proof.recipes.values() for recipe in recipes]
     pairings = " or ".join(sorted({recipe.pairing for recipe in recipes}))
     backwards = ", turning backwards" if all(recipe.inverse for recipe in recipes) else ""
-    launches = "q and k in one launch"
-    if proof.signature.rotated == 1:
-        launches += " where nothing comes between their calls"
+    launches = "q and k in one launch" if proof.signature.rotated == 2 else "a call for each tensor"
     return f"{pairings} pairing{backwards}, {launches}"

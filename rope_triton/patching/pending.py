@@ -17,9 +17,10 @@ from rope_triton.patching.turn import Turn
 
 METADATA = ("shape", "dtype", "device", "ndim", "size", "dim")
 # These, and an index, give another stand-in where they can.
+CASTS = ("to", "type_as")
 VIEWS = (
-    "transpose", "view", "reshape", "unflatten", "flatten", "unsqueeze", "squeeze",
-    "contiguous", "to", "type_as",
+    "transpose", "view", "reshape", "unflatten", "flatten", "unsqueeze", "squeeze", "contiguous",
+    *CASTS,
 )  # fmt: skip
 
 

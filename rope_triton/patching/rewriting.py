@@ -23,7 +23,7 @@ import torch
 from rope_triton.patching import source
 from rope_triton.patching.discovery import APPLY_FUNCTION, QK_NORM, Site, global_sites
 from rope_triton.patching.foreign import nested_code
-from rope_triton.patching.pending import METADATA, VIEWS
+from rope_triton.patching.pending import CASTS, METADATA, VIEWS
 from rope_triton.patching.probing import UnprovenError
 
 ATTRIBUTE = "_rope_triton_prep"  # of a patched module, and the local variable that holds it
@@ -78,6 +78,7 @@ class _Rewriter(ast.NodeTransformer):
         self.captured = set(function.__code__.co_cellvars)  # closures could read these at any time
         self.torch_names = {name for name, x in function.__globals__.items() if x is torch}
         self.pending: list[str] = []  # the variables that may hold stand-ins
+        self.turned: set[str] = set()  # those of them that may have a rotation
         self.escapes = False  # whether the latest statement needs the tensor of any of them
         self.called: dict[str, Site] = {}
         self.norms: set[str] = set()
@@ -94,26 +95,30 @@ class _Rewriter(ast.NodeTransformer):
             self.statement(copy.deepcopy(head))
             if self.escapes:
                 result += self.finishing(after | _reads(statement), statement)
-                self.pending = []
+                self.pending, self.turned = [], set()
             if isinstance(statement, ast.If):
                 statement.test = self.visit(statement.test)
                 self.branches(statement, after, bound)
                 result.append(statement)
                 continue
+            turns = _reads(statement) & {*self.sites, *self.turned.intersection(self.pending)}
             rewritten, now_pending = self.statement(statement)
+            self.turned.update(now_pending if turns else ())
             result.append(rewritten)
             bound |= _assigned(statement)
+            bound -= _reads(statement) if isinstance(statement, ast.Delete) else set()
             self.pending = [x for x in self.pending if x not in _assigned(statement)] + now_pending
         return result
 
     def branches(self, choice: ast.If, later: set[str], bound: set[str]) -> None:
-        before, ends = self.pending, []
+        before, turned, ends = self.pending, self.turned, []
         for body in (choice.body, choice.orelse):
-            self.pending, own = list(before), set(bound)
+            self.pending, self.turned, own = list(before), set(turned), set(bound)
             body[:] = self.block(body, later, own)
-            ends.append((body, self.pending, own))
+            ends.append((body, self.pending, own, self.turned))
+        self.turned = ends[0][3] | ends[1][3]
         bound |= ends[0][2] & ends[1][2]
-        for body, self.pending, _ in ends:  # noqa: B020
+        for body, self.pending, *_ in ends:  # noqa: B020
             body += self.finishing(later - bound, choice)
         self.pending = [x for x in dict.fromkeys(ends[0][1] + ends[1][1]) if x in bound]
 
@@ -194,8 +199,8 @@ class _Rewriter(ast.NodeTransformer):
             case ast.Call(args=[ast.List(elts) | ast.Tuple(elts), *_]) if self.is_cat(node):
                 parts = elts
             case ast.Call(ast.Attribute(value, method), keywords=[]) if method in VIEWS:
-                parts = [value]
-            case ast.Subscript(value, ast.Tuple(elts), ast.Load()):
+                parts = [value] if method in CASTS or not self.is_turned(value) else []
+            case ast.Subscript(value, ast.Tuple(elts), ast.Load()) if not self.is_turned(value):
                 parts = [value] if all(isinstance(x, ast.Slice) for x in elts) else []
             case ast.Tuple(elts, ast.Load()):
                 parts = elts
@@ -207,6 +212,10 @@ class _Rewriter(ast.NodeTransformer):
         is_read = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
         return is_read and node.id in self.pending  # type: ignore[attr-defined]
 
+    def is_turned(self, node: ast.AST) -> bool:
+        """A view would finish such a stand-in alone, where a statement finishes q and k together."""
+        return isinstance(node, ast.Name) and node.id in self.turned
+
     def is_norm(self, node: ast.AST) -> bool:
         match node:
             case ast.Call(ast.Attribute(ast.Name(self.owner), name), [x], []):
@@ -216,7 +225,11 @@ class _Rewriter(ast.NodeTransformer):
     def is_cat(self, node: ast.AST) -> bool:
         match node:
             case ast.Call(ast.Attribute(ast.Name(module), "cat"), [ast.List() | ast.Tuple(), *_]):
-                return module in self.torch_names and all(x.arg == "dim" for x in node.keywords)
+                dims = [*node.args[1:], *(x.value for x in node.keywords if x.arg == "dim")]
+                if len(dims) != len(node.args) + len(node.keywords) - 1:
+                    return False
+                joins_channels = [ast.unparse(dim) for dim in dims] == ["-1"]
+                return module in self.torch_names and not joins_channels
         return False
 
     def site_of(self, node: ast.AST) -> Site | None:
