@@ -45,21 +45,20 @@ def reduce_angle(
     count = tl.abs(position.whole).to(tl.uint64)
     if not positions.wide:
         count &= 2**40 - 1  # changes nothing, but the compiler can then drop a limb
-    mantissa, exponent = split_float(freqs)
+    mantissa, exponent = split_float(freqs, positions.floating)
     turns = turns_of(count, mantissa, exponent)
     # The plain product has the sign, and keeps a small angle's relative accuracy.
     rough = position.whole.to(tl.float32) * sign * freqs
     is_large, poison = tl.abs(rough) >= 1.0, freqs * 0.0
     if positions.floating:
-        count, power = split_float(position.floating)
+        count, power = split_float(position.floating, True)
         power = (exponent + power).to(tl.int32) - 150
         more = turns_of(count.to(tl.uint64), mantissa, power.to(tl.uint32))
         more_rough = position.floating * sign * freqs
-        turns = signed_turns(turns, exponent >= 64, rough)
-        turns = (turns + signed_turns(more, power >= 64, more_rough)).to(tl.uint32)
-        is_large |= tl.abs(more_rough) >= 1.0
+        turns = (signed_turns(turns, rough) + signed_turns(more, more_rough)).to(tl.uint32)
+        is_large = tl.abs(rough) + tl.abs(more_rough) >= 1.0
         poison = tl.where(power < 256, position.floating * poison, not_a_number())
-        rough += more_rough
+        rough += more_rough + poison
     x = tl.fma((turns << 1).to(tl.int32, bitcast=True).to(tl.float32), RADIANS, poison)
     if not positions.floating:
         x = flipped(x, rough)
@@ -68,9 +67,11 @@ def reduce_angle(
 
 
 @triton.jit
-def signed_turns(turns: tl.tensor, counts: tl.tensor, sign: tl.tensor) -> tl.tensor:
-    turns = tl.where(counts, turns, 0).to(tl.int64)
-    return tl.where(sign < 0, -turns, turns)
+def signed_turns(turns: tl.tensor, rough: tl.tensor) -> tl.tensor:
+    """The plain product stands in below a radian, where `turns_of` may be out of its range."""
+    turns = turns.to(tl.int64)
+    small = (tl.where(tl.abs(rough) < 1.0, rough, 0.0) * (0.5 / RADIANS)).to(tl.int32)
+    return tl.where(tl.abs(rough) < 1.0, small, tl.where(rough < 0, -turns, turns))
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The fraction of a turn that a position and a frequency come to, in integers alone.
 
-Most GPUs have slow fp64. And an fp32 frequency is an integer times a power of two, so only a window
-of the bits of 1 / (2 pi), chosen by that power, bears on the fraction (Payne and Hanek's reduction).
+Most GPUs have slow fp64. An fp32 frequency is an integer times a power of two, so only a window of
+the bits of 1 / (2 pi), chosen by that power, bears on the fraction: Payne and Hanek's reduction.
 """
 
 import triton
@@ -18,10 +18,13 @@ LIMBS = tl.constexpr(4)  # enough for a 64-bit count times a 24-bit mantissa
 
 
 @triton.jit
-def split_float(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A normal x has the magnitude `mantissa * 2 ** (exponent - 150)`."""
+def split_float(x: tl.tensor, with_subnormals: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """x has the magnitude `mantissa * 2 ** (exponent - 150)`."""
     bits = x.to(tl.uint32, bitcast=True)
-    return (bits & 0x7FFFFF) | 0x800000, (bits >> 23) & 0xFF
+    mantissa, exponent = (bits & 0x7FFFFF) | 0x800000, (bits >> 23) & 0xFF
+    if with_subnormals:
+        mantissa = tl.where(exponent == 0, (bits & 0x7FFFFF) << 1, mantissa)
+    return mantissa, exponent
 
 
 @triton.jit

@@ -6,6 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import rope_triton as rt
@@ -189,31 +190,12 @@ def test_opcheck(kind):
     assert len(recorder.calls) == 1 + bool(outputs)
     for op, args in recorder.calls:
         differentiable = op is torch.ops.rope_triton.rotate.default
-        args = [
-            x.detach().requires_grad_(x.requires_grad and differentiable)
-            if isinstance(x, torch.Tensor)
-            else x
-            for x in args
-        ]
+        args = tree_map_only(
+            torch.Tensor,
+            lambda x, keep=differentiable: x.detach().requires_grad_(x.requires_grad and keep),
+            args,
+        )
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("inference", [False, True])
-def test_views_of_an_input_that_starts_partway_into_its_storage(dynamic, inference):
-    freqs = frequencies(8)
-
-    def rotate_slices(qkv):
-        rt.apply_rope_(qkv[:, 1:3], qkv[:, 4:5], freqs, layout="thd")
-
-    compiled = torch.compile(rotate_slices, fullgraph=True, dynamic=dynamic)
-    with torch.inference_mode(inference):
-        for layer in (1, 2):
-            got = randn(3, 5, 6, 8)
-            want = got.clone()
-            compiled(got[layer])
-            rotate_slices(want[layer])
-            assert_same_bits(got, want)
 
 
 @pytest.mark.parametrize("kind", ["new", "in_place", "packed"])

@@ -67,8 +67,7 @@ def is_nested(x: Any) -> Any:
 
 
 def has_own_elements(x: Any) -> Any:
-    nested = is_nested(x)
-    return nested if peek(nested) else apply(_are_distinct, tuple(x.shape), tuple(x.stride()))
+    return is_nested(x) or apply(_are_distinct, tuple(x.shape), tuple(x.stride()))
 
 
 def are_apart(a: Region, b: Region) -> Any:

@@ -7,7 +7,6 @@ import torch
 
 from rope_triton._core import layouts, overlap
 from rope_triton._core.call import GRADIENTS, NEW, Call, Tensors
-from rope_triton._core.symbols import peek
 
 
 def unpacked(call: Call) -> tuple[Call, Any]:
@@ -65,7 +64,7 @@ def order_of(x: Any) -> tuple[int, ...]:
         )
         return tuple(range(x.ndim)) if is_expanded else tuple(x.dim_order())
     order = tuple(overlap.memory_order(x))
-    if peek(nested := overlap.is_nested(x)) and nested:
+    if overlap.is_nested(x):
         return order
     if any((stride == 0) & (size > 1) for size, stride in zip(shape, strides, strict=True)):
         return tuple(range(x.ndim))

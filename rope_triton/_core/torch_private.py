@@ -205,13 +205,6 @@ def graph_being_traced() -> Any:
     return graph
 
 
-def input_merging() -> Any:
-    """The module whose `compute_overlapping_inputs` decides which inputs AOTAutograd merges."""
-    module = "torch._functorch._aot_autograd.runtime_wrappers"
-    _require(f"{module}:compute_overlapping_inputs")
-    return importlib.import_module(module)
-
-
-def inductor_lowerings() -> tuple[dict[Any, Any], Any]:
-    """The table of them, and what holds the graph that is being lowered."""
-    return _require("torch._inductor.lowering:lowerings"), _require("torch._inductor.virtualized:V")
+def backend_fake_mode() -> Any:
+    """In which a backend may be given examples that are fake already."""
+    return _require("torch._guards:TracingContext.get")().fake_mode

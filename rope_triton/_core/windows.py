@@ -1,6 +1,6 @@
 """Where a view lies in its base, so that the same view can be taken of another tensor."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
@@ -12,7 +12,9 @@ class Window(NamedTuple):
 
     @staticmethod
     def of(view: Tensor, base: Tensor) -> "Window":
-        return Window(view.shape, view.stride(), view.storage_offset() - base.storage_offset())
+        # Inductor gets a view's own symbolic offset wrong, but takes a difference as traced.
+        start = cast(int, view.storage_offset() - base.storage_offset())
+        return Window(view.shape, view.stride(), start)
 
     def take(self, x: Tensor, x_start: int = 0) -> Tensor:
         """This view of x, which has the base's strides and `x_start` for its storage offset."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rope_triton._core import checks, memory, results, torch_private
+from rope_triton._core import checks, layouts, memory, results, torch_private
 from rope_triton._core.call import DEFAULTS, NEW, OPTIONS, Call, Tensors
 from rope_triton._core.symbols import Script, code_of
 from rope_triton._eager import backend as eager_backend
@@ -79,6 +79,9 @@ def _make(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Plan:
     script.require(f"{script.constant(_backend_setting)}() == {_backend_setting()!r}")
     checks.check_packed(call)
     call, v = results.unpacked(call)
+    for x in (call.q, call.k):  # early, so that another model's call soon moves on
+        if x is not None and x.ndim == len(call.layout):
+            int(layouts.sizes(x, call.layout)[2])
     checks.check_shapes(call)
     memory.check_writes(call)
     call, returned = results.with_results(call, v)

@@ -1,18 +1,19 @@
 """What it takes for `torch.compile` to write where it should. Eager calls import none of it.
 
-When a graph writes an input that shares a storage with another, the compiler merges the two and
-fixes their offsets for good, in its disk cache too. Nor does it notice inputs that start to share
-one later. So such a graph is compiled with its inputs apart, and each run checks that they are.
+When a graph writes an input that is a view, the compiler may fix the view's offset for good, in its
+disk cache too, or copy the storage around it. Nor does it notice inputs that overlap only in later
+runs. So such a graph is compiled for inputs that stand alone, and each run checks that they do not
+overlap. Nothing here outlasts the one graph.
 """
 
 import functools
 import itertools
+import re
 import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -61,20 +62,27 @@ class _Backend:
             return self._compile(module, examples)
         # Weights would only make each run's check slow.
         watched = [i for i in tensors if i in written or type(examples[i]) is Tensor]
-        with_autograd = self.with_autograd
-        groups = _sharing(examples, written, watched)
-        compiled = (
-            None
-            if _are_entangled(examples, groups)
-            else self._compile_apart(module, examples, groups)
-        )
+        apart, compiled, with_autograd = set(written), None, self.with_autograd
+        groups = _sharing(examples, watched)
+        if not any(_is_entangled(examples, group) for group in groups if apart & {*group}):
+            # Others' too: a graph with one merge would repeat it on all its inputs as it runs.
+            parted = {i for group in groups if not _is_entangled(examples, group) for i in group}
+            apart |= parted
+            moved = {
+                i
+                for i in written
+                if examples[i].storage_offset() and not modes.needs_grad([examples[i]])
+            }
+            alone = parted | {i for i in moved if not _is_addressed(module, traced[i])}
+            compiled = self._compile(
+                module, [_alone(traced[i]) if i in alone else x for i, x in enumerate(examples)]
+            )
 
         def run(*inputs: Any) -> Any:
             if with_autograd:
                 _check_autograd([inputs[i] for i in written])
-            if compiled is not None and not _are_entangled(
-                inputs, _sharing(inputs, written, watched)
-            ):
+            groups = (group for group in _sharing(inputs, watched) if not apart.isdisjoint(group))
+            if compiled is not None and not any(_is_entangled(inputs, group) for group in groups):
                 return compiled(*inputs)
             warnings.warn(
                 "a compiled function rotates an input in place that overlaps another input, or "
@@ -86,26 +94,32 @@ class _Backend:
 
         return run
 
-    def _compile_apart(self, module: Any, examples: list[Any], groups: list[list[int]]) -> Any:
-        """None if some other operation's inputs would be merged, which would take ours along."""
-        if not groups:
-            return self._compile(module, examples)
-        merging, ours = torch_private.input_merging(), set(itertools.chain(*groups))
-        find_overlapping, others = merging.compute_overlapping_inputs, []
 
-        def find_none(config: Any, inputs: Any, indices: list[int]) -> set[int]:
-            if ours.isdisjoint(indices) and len(find_overlapping(config, inputs, indices)) > 1:
-                others.append(indices)
-                raise NotImplementedError
-            return set()
+def _alone(traced: Tensor) -> Tensor:
+    """An example like this one, at the start of a storage of its own."""
+    with torch_private.backend_fake_mode():
+        return torch.empty_strided(
+            traced.shape,
+            traced.stride(),
+            dtype=traced.dtype,
+            device=traced.device,
+            requires_grad=traced.requires_grad,
+        )
 
-        try:
-            with mock.patch.object(merging, "compute_overlapping_inputs", find_none):
-                return self._compile(module, examples)
-        except Exception:  # the backend may have wrapped ours in one of its own
-            if not others:
-                raise
-            return None
+
+def _is_addressed(module: torch.fx.GraphModule, traced: Tensor) -> bool:
+    """Whether another operation may count from the start of this input's storage."""
+    for node in module.graph.nodes:
+        name = str(node.target)
+        is_foreign = bool(re.match(r"(?!aten\.|rope_triton\.)\w+\.\w", name))  # a custom op
+        if is_foreign or "as_strided" in name or "storage_offset" in name:
+            values = (arg.meta.get("example_value") for arg in node.all_input_nodes)
+            if any(
+                isinstance(x, Tensor) and x.untyped_storage() is traced.untyped_storage()
+                for x in values
+            ):
+                return True
+    return False
 
 
 def _check_autograd(written: list[Tensor]) -> None:
@@ -117,46 +131,24 @@ def _check_autograd(written: list[Tensor]) -> None:
             write_rules.check_mutable("an input of the compiled function", x)
 
 
-def _sharing(inputs: Sequence[Any], written: list[int], watched: list[int]) -> list[list[int]]:
-    """The inputs that share a storage with a written one, storage by storage."""
+def _sharing(inputs: Sequence[Any], watched: list[int]) -> list[list[int]]:
+    """The inputs that share a storage, storage by storage."""
     storages = [inputs[i].untyped_storage() for i in watched]
     if len(set(storages)) == len(storages):
         return []
     groups = defaultdict(list)
     for i, storage in zip(watched, storages, strict=True):
         groups[storage].append(i)
-    return [
-        group for group in groups.values() if len(group) > 1 and not set(group).isdisjoint(written)
-    ]
+    return [group for group in groups.values() if len(group) > 1]
 
 
-def _are_entangled(inputs: Sequence[Any], groups: list[list[int]]) -> bool:
-    """Views with gradients share a version counter, which the compiler's late write would trip."""
-    for group in groups:
-        tensors = [inputs[i] for i in group]
-        if modes.needs_grad(tensors) or _overlap(
-            tuple(overlap.geometry(x) for x in tensors if x.numel())
-        ):
-            return True
-    return False
+def _is_entangled(inputs: Sequence[Any], group: list[int]) -> bool:
+    """Views with gradients have one version counter, which the compiler's late write would trip."""
+    tensors = [inputs[i] for i in group if inputs[i].numel()]
+    return modes.needs_grad(tensors) or _overlap(tuple(map(overlap.geometry, tensors)))
 
 
 @functools.lru_cache(maxsize=256)
 def _overlap(geometries: tuple[tuple[Any, ...], ...]) -> bool:
     regions = itertools.starmap(overlap.Region.at, geometries)
     return not all(itertools.starmap(overlap.are_apart, itertools.combinations(regions, 2)))
-
-
-@functools.cache
-def fix_symbolic_offsets() -> None:
-    """Inductor reads a view's symbolic storage offset from a fresh tensor, and gets 0.
-
-    This changes its table of lowerings, for the whole process.
-    """
-    lowerings, current = torch_private.inductor_lowerings()
-
-    def traced_offset(_view: Any) -> Any:
-        offset = current.graph.current_node.meta["val"]
-        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
-
-    lowerings[torch.ops.aten.sym_storage_offset.default] = traced_offset

@@ -112,7 +112,7 @@ _write_windows = library.define(
     "write_windows_",
     f"(Tensor(a!)[] bases, {CALL_SCHEMA}, SymInt[] windows) -> ()",
     _launch_on_windows,
-    lambda *_: compiled_writes.fix_symbolic_offsets(),
+    lambda *_: None,
 )
 torch.library.define(
     "rope_triton::write_",
