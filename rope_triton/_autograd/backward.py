@@ -1,6 +1,5 @@
 """The backward pass of a call, for the Functions and the op alike. It is a call itself."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from rope_triton._eager import gradients as eager
 from rope_triton._launch import backend, plans
 
 _FIRST_GRADIENT = OPERANDS.index("q_grad")
+_GAPS = tuple((None,) * (_FIRST_GRADIENT - count) for count in range(_FIRST_GRADIENT + 1))
 
 
 class Tape(NamedTuple):
@@ -44,33 +44,36 @@ class Tape(NamedTuple):
         )
 
     def save(self, ctx: Any, tensors: Tensors, offset: int) -> None:
-        ctx.save_for_backward(*((None, None, *tensors[2:]) if self.is_linear else tensors))
+        if self.is_linear:
+            ctx.save_for_backward(None, None, *tensors[2:])
+        else:
+            ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
-        ctx.tape, ctx.offset = self, offset
+        ctx.rotation = self, offset
 
 
-def differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> Tensors:
+def differentiate(ctx: Any, grads: Tensors) -> Tensors:
     """A gradient for each wanted operand, from one for each output; any of those may be None."""
-    tape, saved = ctx.tape, ctx.saved_tensors
-    q_grad, k_grad, v_grad = (*grads, None, None)[:3]
-    outputs = len(tape.outputs)
-    if q_grad is None or (k_grad is None and outputs > 1) or (v_grad is None and outputs > 2):
-        found = _with_unused_outputs(tape, saved, (q_grad, k_grad, v_grad), ctx.offset)
-    else:
-        found = run_backward(
-            with_gradients(saved, q_grad, k_grad, v_grad), tape.options, ctx.offset
-        )
+    tape, offset = ctx.rotation
+    tensors = with_gradients(ctx.saved_tensors, grads)
+    found = _run_known(tensors, tape.options, offset)
+    if found is None:
+        if any(grad is None for grad in grads[: len(tape.outputs)]):
+            found = _with_unused_outputs(tape, tensors, offset)
+        else:
+            found = run_backward(tensors, tape.options, offset)
     if tape.learned[:2] == (0, 1):
-        return found
-    return *(found[i] for i in (0, 1) if i in tape.learned), *found[2:]
+        return found  # type: ignore[no-any-return]
+    return (found[:1] if 0 in tape.learned else found[1:2] if 1 in tape.learned else ()) + found[2:]  # type: ignore[no-any-return]
 
 
-def with_gradients(saved: Tensors, *grads: Tensor | None) -> Tensors:
-    return *saved, *(None,) * (_FIRST_GRADIENT - len(saved)), *grads
+def with_gradients(saved: Tensors, grads: Tensors) -> Tensors:
+    return saved + _GAPS[len(saved)] + grads
 
 
-def _with_unused_outputs(tape: Tape, saved: Tensors, grads: Tensors, offset: int) -> Tensors:
-    call = Call.unpack(with_gradients(saved, *grads), tape.options, offset)
+def _with_unused_outputs(tape: Tape, tensors: Tensors, offset: int) -> Tensors:
+    call = Call.unpack(tensors, tape.options, offset)
+    saved, grads = tensors[:_FIRST_GRADIENT], tensors[_FIRST_GRADIENT:]
     used = next((grad for grad in grads if grad is not None), None)
     if used is None:
         return (None,) * (2 + len(set(tape.wanted) - {"q", "k"}))
@@ -83,13 +86,13 @@ def _with_unused_outputs(tape: Tape, saved: Tensors, grads: Tensors, offset: int
     def zeros(heads: int, size: int) -> Tensor:
         own = {"h": heads, "d": size}
         shape = [own.get(letter, n) for letter, n in zip(call.layout, used.shape, strict=True)]
-        return used.new_zeros(size).expand(shape)
+        return used.new_zeros(size).expand(shape)  # type: ignore[no-any-return]
 
     filled = [
         zeros(*sizes) if grad is None else grad
         for grad, sizes in zip(grads, tape.outputs, strict=False)
     ]
-    return run_backward(with_gradients(saved, *filled), tape.options, offset)
+    return run_backward(with_gradients(saved, tuple(filled)), tape.options, offset)
 
 
 def may_launch(tensors: Tensors) -> bool:
@@ -111,19 +114,27 @@ def _needs_pytorch(tensors: Tensors) -> bool:
     )
 
 
+def _run_known(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Any:
+    """Only a call that `may_launch` ever has a plan, and a plan knows its tensors."""
+    if not (is_watched_past_guards() or is_grad_enabled()):
+        for plan in plans.known.get(options, ()):
+            if (found := plan.run(tensors, options, offset)) is not None:
+                return found
+    return None
+
+
 def run_backward(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Tensors:
     """dq or dqkv, dk, and a gradient for each other operand that is wanted."""
-    # Only a call that `may_launch` ever has a plan.
-    if not (is_watched_past_guards() or is_grad_enabled()) and (
-        found := plans.run_known(tensors, options, offset)
-    ):
+    if found := _run_known(tensors, options, offset):
         return found  # type: ignore[no-any-return]
     if may_launch(tensors):
         return plans.run_new(tensors, options, offset)[1]  # type: ignore[no-any-return]
     call = Call.unpack(tensors, options, offset)
     if _needs_pytorch(tensors):
         return eager.gradients(call)
-    dq, *others = _rotate_backward(*library.encode(call))
+    text, written, read = library.encode(tensors, options)
+    assert not written  # only a direct launch is given its outputs
+    dq, *others = _rotate_backward([tensors[i] for i in read], text, offset)
     return (dq, None, *others) if call.kv_heads or call.k_grad is None else (dq, *others)
 
 

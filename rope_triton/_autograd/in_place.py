@@ -11,17 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rope_triton._autograd import backward
-from rope_triton._autograd.backward import run_backward, with_gradients
-from rope_triton._autograd.reshaping import packed_reshaping, reshaping
-from rope_triton._core import checks, write_rules
-from rope_triton._core.call import GRADIENTS, OPTIONS, Call, Tensors, places
-from rope_triton._core.torch_private import base_of
+from rope_triton._autograd.backward import may_launch, run_backward, with_gradients
+from rope_triton._autograd.reshaping import Reshaping, packed_reshaping, reshaping
+from rope_triton._core import checks, torch_private, write_rules
+from rope_triton._core.call import GRADIENTS, Call, Tensors
 from rope_triton._core.windows import Window
 from rope_triton._launch import plans
-
-_LAYOUT, _NORMED = OPTIONS.index("layout"), OPTIONS.index("normed")
-(_FIRST_OUT,) = places("q_out")
+from rope_triton._launch.plans import Plan
 
 
 class View(NamedTuple):
@@ -30,144 +26,150 @@ class View(NamedTuple):
     field: str
     base: int  # among the Function's inputs
     window: Window
+    whole: Window  # the base's
+    steps: Reshaping | None  # if it covers its base
+
+
+class Arrangement(NamedTuple):
+    views: tuple[View, ...]
+    options: tuple[Any, ...]  # of the backward call
+    is_simple: bool  # each view covers a base of its own, so a new gradient is all of one
 
 
 def rotate_in_place(
-    tensors: Tensors, options: tuple[Any, ...], offset: int, route: Callable[..., Any]
+    tensors: Tensors,
+    options: tuple[Any, ...],
+    offset: int,
+    route: Callable[..., Any],
+    plan: Plan | None = None,
 ) -> Tensors:
-    """For plain tensors, of which some need gradients. `route` makes the calls that it needs."""
-    q, k, *others = tensors
-    is_simple = len(options) <= _NORMED and not write_rules.may_escape_versions()
-    for x in others:
-        is_simple = is_simple and not (x is not None and x.requires_grad)
-    if not is_simple:
+    """For plain tensors, of which some need gradients. `route` makes the calls that it needs.
+
+    `plan` is one that recognises the call.
+    """
+    if plan is None or plan.tape is None or write_rules.may_escape_versions():
         call = Call.unpack(tensors, options, offset)
         checks.check_types(call)
         write_rules.check_write(call)
         if write_rules.needs_activations(call):
             checks.check_shapes(call)
             return write_rules.overwrite(call, lambda kept: route(*kept.pack()))
+        if plan is not None:
+            plan.tape = True  # its calls are linear, which is all that there is to remember
 
-    bases: list[Tensor] = []
-    wholes, views = [], []
-    for field, x in (("q", q), ("k", k)):
+    results, bases, places = list(tensors[:2]), [], []  # type: ignore[var-annotated]
+    for field, x in zip("qk", results, strict=True):
         if x is not None and x.requires_grad:
-            write_rules.check_mutable(field, x)
-            base = base_of(x)
+            base = write_rules.check_mutable(field, x)
             if not bases or bases[0] is not base:
                 bases.append(base)
-                wholes.append(Window(base.shape, base.stride(), 0))
-            views.append(
-                View(field, len(bases) - 1, wholes[-1] if x is base else Window.of(x, base))
-            )
-    RotateBases.apply((tensors, options, offset, views, wholes), *bases)
+            whole = base.shape, base.stride()
+            window = None if x is base else Window.of(x, base)
+            places.append((field, len(bases) - 1, whole, window))
+    arrangement = _arrange(options, *places)
+    _rotate_bases((tensors, options, offset, arrangement), *bases)
 
     # The caller's views stay right, but their gradients now pass through `as_strided`.
-    for field, index, window in views:
-        if window is not wholes[index] and (steps := reshaping(window, wholes[index])):
-            q, k = (steps.take(bases[index]), k) if field == "q" else (q, steps.take(bases[index]))
-    return q, k
+    for view in arrangement.views:
+        if view.window is not view.whole and view.steps:
+            results[view.field == "k"] = view.steps.take(bases[view.base])
+    return tuple(results)
+
+
+@functools.lru_cache(maxsize=16)  # the layers of one step
+def _arrange(options: tuple[Any, ...], *places: Any) -> Arrangement:
+    views = []
+    for field, base, geometry, window in places:
+        whole = Window(*geometry, 0)
+        views.append(View(field, base, window or whole, whole, reshaping(window or whole, whole)))
+    is_simple = views[0].field == "q" and all(
+        view.steps and view.base == i for i, view in enumerate(views)
+    )
+    orders = tuple(tuple(view.window.dense_order() or ()) for view in views) if is_simple else ()
+    return Arrangement(tuple(views), _backward_options(options, orders), is_simple)
 
 
 @functools.lru_cache(maxsize=256)
-def _backward_options(options: tuple[Any, ...]) -> tuple[Any, ...]:
-    return Call.unpack((), options, 0).replace(job=GRADIENTS, pdl=False).pack()[1]
+def _backward_options(options: tuple[Any, ...], orders: tuple[Any, ...]) -> tuple[Any, ...]:
+    return Call.unpack((), options, 0).replace(job=GRADIENTS, pdl=False, orders=orders).pack()[1]
 
 
 class RotateBases(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *bases: Tensor) -> Tensors:
-        tensors, options, offset, views, wholes = call
+        tensors, options, offset, arrangement = call
         plans.run(tensors, options, offset)
         ctx.mark_dirty(*bases)
-        ctx.save_for_backward(None, None, *tensors[2:_FIRST_OUT])
+        ctx.save_for_backward(None, None, *tensors[2:])
         ctx.set_materialize_grads(False)
-        ctx.rotation = _backward_options(options), offset, views, wholes
+        ctx.rotation = arrangement, offset
         return bases
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Tensors:
-        options, offset, views, wholes = ctx.rotation
+        """An incoming gradient may be shared, expanded or the caller's, so it is never written."""
+        (views, options, is_simple), offset = ctx.rotation
         saved = ctx.saved_tensors
-        is_direct = backward.may_launch((None, *grads))
-        # An incoming gradient may be shared, expanded or the caller's, so it is never written.
-        results, fields, sources, targets = [], [], [], []
-        for index, (grad, whole) in enumerate(zip(grads, wholes, strict=True)):
-            results.append(
-                None if grad is None else grad.new_empty_strided(whole.shape, whole.strides)
-            )
-            if grad is None:
-                continue
-            own = [view for view in views if view.base == index]
-            parts = is_direct and _covering(
-                grad, results[-1], own, whole, saved, options, len(grads)
-            )
-            if not parts:
-                results[-1].copy_(grad)
-                parts = [[view.window.take(results[-1]) for view in own]] * 2
-            fields += [view.field for view in own]
-            sources += parts[0]
-            targets += parts[1]
-        if fields:
-            _turn_back(saved, fields, sources, targets, options, offset, is_direct)
-        return None, *results
+        if not is_simple or grads[0] is None or grads[-1] is None:
+            call = Call.unpack(saved, options, offset).replace(orders=())
+            return None, *_through_parts(call, views, grads)
+        if views[0].window is views[0].whole and views[-1].window is views[-1].whole:
+            return None, *run_backward(with_gradients(saved, grads), options, offset)[: len(grads)]
+        sources = tuple(view.steps.take(grad) for view, grad in zip(views, grads, strict=True))
+        found = run_backward(with_gradients(saved, sources), options, offset)
+        return None, *(
+            view.steps.undo(x, view.whole) for view, x in zip(views, found, strict=False)
+        )
 
 
-def _covering(
-    grad: Tensor,
-    result: Tensor,
-    views: list[View],
-    whole: Window,
-    saved: Tensors,
-    options: tuple[Any, ...],
-    base_count: int,
-) -> Any:
-    """q, k and what follows them, in both tensors, if together they cover the base."""
-    first = views[0].window
-    if first is whole and len(views) == 1:
-        return [grad], [result]
-    if len(views) == 1 and (steps := reshaping(first, whole)) is not None:
-        return [
-            first.take(grad, grad.storage_offset())
-            if grad.stride() == whole.strides
-            else steps.take(grad)
-        ], [first.take(result)]
-    dim = options[_LAYOUT].find("h")
-    # A launch passes one run of heads through, and divides it among the rows of frequencies.
-    if dim < 0 or base_count > 1 or views[0].field != "q" or _has_rows(saved):
+_rotate_bases = torch_private.bare_apply(RotateBases)
+
+
+def _through_parts(call: Call, views: tuple[View, ...], grads: Tensors) -> list[Tensor | None]:
+    """For bases that hold more than one view, or more than their views."""
+    results: list[Any] = [None] * len(grads)
+    views = tuple(view for view in views if grads[view.base] is not None)
+    for view in views:
+        if results[view.base] is None:
+            results[view.base] = grads[view.base].new_empty_strided(*view.whole[:2])
+    if not views:
+        return results
+    if views[0].field == "k":
+        call = call.alone("k")
+
+    grad, result, is_direct = (
+        grads[views[0].base],
+        results[views[0].base],
+        may_launch((None, *grads)),
+    )
+    if is_direct and len(grads) == 1 and (cuts := _packed_cuts(call, views)):
+        steps, dim, sizes = cuts
+        (q, k, v), (dq, dk, dv) = (steps.take(x).tensor_split(sizes, dim) for x in (grad, result))
+        call = call.replace(q_grad=q, v_grad=v, q_out=dq, v_out=dv)
+        run_backward(*(call.replace(k_grad=k, k_out=dk) if len(views) > 1 else call).pack())
+        return results
+
+    for grad, result in zip(grads, results, strict=True):
+        if grad is not None:
+            result.copy_(grad)
+    q, k = (*(view.window.take(results[view.base]) for view in views), None)[:2]
+    assert q is not None
+    if is_direct:
+        run_backward(*call.replace(q_grad=q, k_grad=k, q_out=q, k_out=k).pack())
+    else:  # double backward and tracers must see every step
+        call = call.replace(q_grad=q, k_grad=k, orders=(tuple(range(q.ndim)),))
+        for target, found in zip((q, k), run_backward(*call.pack()), strict=False):
+            if target is not None:
+                target.copy_(found)
+    return results
+
+
+def _packed_cuts(call: Call, views: tuple[View, ...]) -> tuple[Reshaping, int, list[int]] | None:
+    """Where q, then k, then a run of heads that passes through, cover their base."""
+    first, dim = views[0].window, call.layout.find("h")
+    if dim < 0 or call.freq_rows > 1:  # a launch would divide that run among the rows
         return None
     q_heads = first.shape[dim]
     k = views[1].window if len(views) > 1 else first.heads(dim, q_heads, 0)
-    if (steps := packed_reshaping(first, k, whole, dim)) is None:
-        return None
-    cuts = [q_heads, q_heads + k.shape[dim]]
-    parts = [list(steps.take(x).tensor_split(cuts, dim)) for x in (grad, result)]
-    return parts if len(views) > 1 else [[q, None, rest] for q, _, rest in parts]
-
-
-def _has_rows(saved: Tensors) -> bool:
-    freqs, sin = (saved[i] for i in places("freqs", "sin"))
-    return Call(freqs=freqs, sin=sin).freq_rows > 1
-
-
-def _turn_back(
-    saved: Tensors,
-    fields: list[str],
-    sources: list[Any],
-    targets: list[Any],
-    options: tuple[Any, ...],
-    offset: int,
-    is_direct: bool,
-) -> None:
-    if fields == ["k"]:
-        tensors, options, _ = Call.unpack(saved, options, offset).alone("k").pack()
-        saved = (*tensors, None, None)
-    if is_direct:
-        outs = (*saved, *(None,) * (_FIRST_OUT - len(saved)))[:_FIRST_OUT] + tuple(targets)
-        run_backward(with_gradients(outs, *sources), options, offset)
-        return
-    # For double backward and for tracers, which must see every step.
-    call = Call.unpack(with_gradients(saved, *sources), options, offset)
-    found = run_backward(*call.replace(orders=(tuple(range(sources[0].ndim)),)).pack())
-    for target, gradient in zip(targets, found, strict=False):
-        target.copy_(gradient)
+    steps = packed_reshaping(first, k, views[0].whole, dim)
+    return steps and (steps, dim, [q_heads, q_heads + k.shape[dim]])  # type: ignore[return-value]

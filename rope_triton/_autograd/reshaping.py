@@ -23,8 +23,16 @@ class Reshaping(NamedTuple):
             x = x.reshape(*self.shape)
         return x.permute(*self.after) if self.after else x
 
+    def undo(self, x: Tensor, base: Window) -> Tensor:
+        """From the view's shape back to the base's."""
+        if self.after:
+            x = x.permute(*map(self.after.index, range(len(self.after))))
+        if not self.before:
+            return x.reshape(*base.shape)
+        x = x.reshape([base.shape[dim] for dim in self.before])
+        return x.permute(*map(self.before.index, range(len(self.before))))
 
-@functools.lru_cache(maxsize=16)
+
 def reshaping(view: Window, base: Window) -> Reshaping | None:
     """How to take the view from any tensor of the base's shape, if it covers the base."""
     view_order, base_order = view.dense_order(), base.dense_order()

@@ -7,7 +7,6 @@ cost a fraction of a named record. So the fields that most calls leave out come 
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
@@ -234,9 +233,3 @@ class Call(Options, Operands):
     def epsilon(self) -> float:
         """`nn.RMSNorm` takes None for the epsilon of the dtype that it computes in."""
         return 2.0**-23 if self.eps is None else self.eps
-
-
-@functools.cache
-def places(*fields: str) -> tuple[int, ...]:
-    """Where these operands are in a packed call."""
-    return tuple(map(OPERANDS.index, fields))

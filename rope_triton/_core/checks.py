@@ -28,10 +28,15 @@ from rope_triton._core.validators import (
 
 def check_types(call: Call) -> None:
     """The checks that need no size."""
-    if call.q is None and call.q_grad is None:
-        raise TypeError(f"{'qkv' if call.kv_heads else 'q'} must be a tensor, got None")
+    check_options(call)
     for field, x in call.operands().items():
         check_tensor("qkv" if field == "q" and call.kv_heads else call.name_of(field), x)
+
+
+def check_options(call: Call) -> None:
+    """Of the operands, this asks only which are there."""
+    if call.q is None and call.q_grad is None:
+        raise TypeError(f"{'qkv' if call.kv_heads else 'q'} must be a tensor, got None")
     for field, name, check in OPTION_CHECKS:
         if (value := getattr(call, field)) is not None or DEFAULTS[field] is not None:
             check(name, value)

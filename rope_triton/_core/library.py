@@ -7,13 +7,16 @@ import ast
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from rope_triton._core.call import DEFAULTS, OPERANDS, OPTIONS, Call, Packed
+from rope_triton._core import checks
+from rope_triton._core.call import DEFAULTS, NEW, OPERANDS, OPTIONS, Call, Packed, Tensors
 from rope_triton._core.modes import as_constants
 from rope_triton._core.torch_private import constant_result
+from rope_triton._core.validators import is_strided
 
 CALL_SCHEMA = "Tensor[] inputs, str call, SymInt offset"
 
@@ -28,20 +31,43 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     return getattr(torch.ops.rope_triton, name).default
 
 
-def encode(call: Call, first: Sequence[str] = ()) -> tuple[list[Any], str, Any]:
-    """The arguments of `CALL_SCHEMA`, with the operands `first` at the front."""
-    operands = call.operands()
-    fields = (*first, *(field for field in operands if field not in first))
-    options = as_constants(tuple(getattr(call, field) for field in OPTIONS))
-    return [operands[field] for field in fields], _to_text(fields, options), call.offset
+class Encoding(NamedTuple):
+    text: str
+    written: tuple[int, ...]  # places in the packed call
+    read: tuple[int, ...]
+
+
+def encode(tensors: Tensors, options: tuple[Any, ...]) -> Encoding:
+    """With `check_types`. Dynamo takes long over each line, so it sees few of them."""
+    present = tuple(x is not None for x in tensors)
+    found = None
+    if all(x is None or is_strided(x) for x in tensors) and not any(
+        isinstance(x, Tensor) for x in options
+    ):
+        found = _encode(present, as_constants(options))
+    if found is None:
+        checks.check_types(Call.unpack(tensors, options, 0))
+    return Encoding(*found)  # type: ignore[misc]
 
 
 @constant_result
-def _to_text(fields: tuple[str, ...], options: tuple[Any, ...]) -> str:
-    # A subclass of float or str, such as NumPy's, has a repr of its own.
-    plain = (next((kind(x) for kind in (float, str) if isinstance(x, kind)), x) for x in options)
-    chosen = {name: x for name, x in zip(OPTIONS, plain, strict=True) if x != DEFAULTS[name]}
-    return repr((fields, chosen))
+def _encode(present: tuple[bool, ...], options: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    call = Call.unpack(tuple(is_present or None for is_present in present), options, 0)
+    try:
+        checks.check_options(call)
+    except (TypeError, ValueError):
+        return None
+    call.copies_v = call.job == NEW and call.kv_heads > 0
+    written = call.written()
+    others = [field for field in call.operands() if field not in written]
+    chosen = {name: _plain(x) for name in OPTIONS if (x := getattr(call, name)) != DEFAULTS[name]}
+    places = (tuple(map(OPERANDS.index, fields)) for fields in (written, others))
+    return repr(((*written, *others), chosen)), *places
+
+
+def _plain(x: Any) -> Any:
+    """A subclass of float or str, such as NumPy's, has a repr of its own."""
+    return float(x) if isinstance(x, float) else str.__str__(x) if isinstance(x, str) else x
 
 
 @functools.lru_cache(maxsize=1024)

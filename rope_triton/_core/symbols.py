@@ -40,8 +40,8 @@ class Script:
         self.constants[name := name or f"c{len(self.constants)}"] = value
         return name
 
-    def function(self, parameters: str) -> Callable[..., Any]:
-        source = "\n    ".join((f"def run({parameters}):", *self._lines))
+    def function(self, parameters: str, result: str) -> Callable[..., Any]:
+        source = "\n    ".join((f"def run({parameters}):", *self._lines, f"return {result}"))
         namespace = dict(self.constants)
         exec(compile(source, "<rope_triton plan>", "exec"), namespace)
         namespace["run"].__doc__ = source

@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from rope_triton._core.validators import is_strided
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -115,7 +117,7 @@ def tensor_guard(
 
 
 def _traits(x: Any) -> Any:
-    if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested:
+    if not is_strided(x):
         return None
     return type(x), x.dtype, x.device, x.ndim, x.requires_grad, x.is_neg(), has_memory(x)
 
@@ -139,6 +141,11 @@ def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]
     if device.type != "cuda" or torch.cuda.device_count() == 1:
         return direct
     return lambda *args: (direct if current_cuda_device() == index else anywhere)(*args)
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`Function.apply` adds only the handling of `torch.func`, for a twentieth of a training call."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)  # type: ignore[no-any-return]
 
 
 def environment_reader(name: str) -> Callable[[], Any]:
@@ -170,7 +177,7 @@ def base_of(x: Tensor) -> Tensor:
 
 def is_restricted_view(x: Tensor) -> bool:
     """A view that autograd forbids changing: one of several, or made with autograd off."""
-    return x._base is not None and int(_creation_meta(x)) != 0
+    return int(_creation_meta(x)) != 0
 
 
 def producer_saved_through_hooks(x: Tensor) -> bool:

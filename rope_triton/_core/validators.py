@@ -30,10 +30,14 @@ def describe(value: object) -> str:
     return text if len(text) <= 80 else f"a {type(value).__name__}"
 
 
+def is_strided(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
 def check_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {describe(value)}")
-    if value.layout != torch.strided or value.is_nested:
+    if not is_strided(value):
         kind = "a nested tensor" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a strided tensor, got {kind}")
 

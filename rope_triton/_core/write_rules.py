@@ -36,18 +36,19 @@ def check_versions(written: Sequence[Any]) -> None:
         refuse("an earlier operation saved one through hooks, which turn autograd's checks off")
 
 
-def check_mutable(name: str, x: Any) -> None:
-    """Refuse what PyTorch's in-place ops refuse, but before the write."""
+def check_mutable(name: str, x: Any) -> Any:
+    """Refuse what PyTorch's in-place ops refuse, but before the write. Returns x's base."""
     base = torch_private.base_of(x)
     if x.requires_grad and (base.is_leaf or base.dtype != x.dtype):
         refuse(f"{name} is a leaf that needs a gradient, or a view of one or of another dtype")
-    if torch_private.is_restricted_view(x):
+    if base is not x and torch_private.is_restricted_view(x):
         refuse(
             f"{name} is a view from split, chunk or unbind, or one made with autograd off",
             "apply_rope or apply_rope_qkv",
         )
     if torch_private.producer_saved_through_hooks(base):
         refuse(f"the operation that made {name} saved it through hooks")
+    return base
 
 
 def is_differentiable(call: Call) -> bool:

@@ -17,7 +17,7 @@ from rope_triton._core.symbols import Script, code_of
 from rope_triton._eager import backend as eager_backend
 from rope_triton._launch import backend, sums
 from rope_triton._launch.binding import Binding, bind
-from rope_triton._launch.stand_ins import standing_in
+from rope_triton._launch.stand_ins import require_alike, standing_in
 
 MOST_OPTION_SETS = 2048
 MOST_PLANS = 256  # for each of those
@@ -30,6 +30,7 @@ class Plan:
     # Takes a packed call, and returns its results; or None, having written nothing, if it is
     # another plan's. Autograd sees only the version counters. `run.__doc__` is its source.
     run: Callable[[Tensors, tuple[Any, ...], int], Any]
+    recognises: Callable[[Tensors, tuple[Any, ...]], Any]  # its first lines: all but the sizes
     requires_grad: bool  # some operand does
     writes: bool  # into the caller's tensors
     tape: Any = None  # the autograd layer's, made on its first use
@@ -39,23 +40,12 @@ known: dict[tuple[Any, ...], tuple[Plan, ...]] = {}  # by options, the newest fi
 _lock = threading.Lock()
 
 
-def candidates(options: tuple[Any, ...]) -> tuple[Plan, ...]:
-    try:
-        return known.get(options, ())
-    except TypeError:  # making a plan will say which option is no good
-        return ()
-
-
-def run_known(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Any:
-    """None where no plan fits, which is always so for tensors that are not plain."""
-    for plan in candidates(options):
+def run(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Any:
+    """For options that have passed `check_types`."""
+    for plan in known.get(options, ()):
         if (found := plan.run(tensors, options, offset)) is not None:
             return found
-    return None
-
-
-def run(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Any:
-    return run_known(tensors, options, offset) or run_new(tensors, options, offset)[1]
+    return run_new(tensors, options, offset)[1]
 
 
 def run_new(tensors: Tensors, options: tuple[Any, ...], offset: int) -> tuple[Plan, Any]:
@@ -75,7 +65,9 @@ def _make(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Plan:
     memory.check_storages(real)
 
     script = Script()
-    call = standing_in(script, tensors, options, offset)
+    distinct = require_alike(script, tensors, options)
+    recognises = script.function("tensors, options", "True")
+    call = standing_in(script, distinct, tensors, options, offset)
     script.require(f"{script.constant(_backend_setting)}() == {_backend_setting()!r}")
     checks.check_packed(call)
     call, v = results.unpacked(call)
@@ -91,9 +83,8 @@ def _make(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Plan:
     if call.q_grad is not None:
         binding, partial_sums, totals = sums.fit_with_sums(bind(call), call)
         _add_launch(script, binding, call)
-        ending += (
-            f" + (*{script.constant(totals)}((tensors, options, offset), {code_of(partial_sums)}),)"
-        )
+        add_up = f"{script.constant(totals)}(tensors, options, offset, {code_of(partial_sums)})"
+        ending += f" + {add_up}"
     elif uses_kernel:
         _add_launch(script, bind(call), call)
     elif call.q.device.type != "meta":
@@ -102,9 +93,13 @@ def _make(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Plan:
         script.add(
             f"{script.constant(torch.autograd.graph.increment_version)}(({', '.join(written)},))"
         )
-    script.add(f"return {ending}")
     requires_grad = any(x is not None and x.requires_grad for x in tensors)
-    return Plan(script.function("tensors, options, offset"), requires_grad, real.job != NEW)
+    return Plan(
+        script.function("tensors, options, offset", ending),
+        recognises,
+        requires_grad,
+        real.job != NEW,
+    )
 
 
 def _add_launch(script: Script, binding: Binding, call: Call) -> None:

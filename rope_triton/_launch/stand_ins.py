@@ -4,13 +4,13 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rope_triton._core import memory, torch_private
-from rope_triton._core.call import OPERANDS, OPTION_CHECKS, OPTIONS, ROLES, Call, Tensors
+from rope_triton._core.call import GRADIENTS, OPERANDS, OPTION_CHECKS, OPTIONS, ROLES, Call, Tensors
 from rope_triton._core.symbols import Script, Symbol, code_of, named, settled
 
 # A freed storage leaves a tensor's offset for its address, and real memory mostly lies above this.
@@ -76,38 +76,48 @@ class StandIn:
         return StandIn(script, name, dtype, self.device, shape, strides, address)
 
 
-def standing_in(script: Script, tensors: Tensors, options: tuple[Any, ...], offset: int) -> Call:
-    """The call with stand-ins. The script starts by making sure of all that is not a symbol."""
+class Guarded(NamedTuple):
+    x: Tensor
+    shape: list[int | None]  # None where it may change
+    strides: list[int | None]
+
+
+def require_alike(script: Script, tensors: Tensors, options: tuple[Any, ...]) -> dict[str, Guarded]:
+    """Make sure of all that will not be a symbol. Returns each tensor once, by its first field."""
     fields = OPERANDS[: len(tensors)]
     script.require(f"len(tensors) == {len(tensors)}")
     script.add(f"{', '.join(fields)}, = tensors")
-    distinct: dict[str, Tensor] = {}
-    same: dict[str, str] = {}  # each operand's first namesake, as with tied weights
+    distinct: dict[str, Guarded] = {}
+    repeats = []
     for field, x in zip(fields, tensors, strict=True):
-        same[field] = (
-            "None" if x is None else next((f for f, y in distinct.items() if y is x), field)
-        )
-        if same[field] == field:
-            distinct[field] = x
-    if known := [f"{field} is {other}" for field, other in same.items() if other != field]:
-        script.require(f"({' and '.join(known)})")
-
-    # The last dimension holds channels, except in what is read an element at a time.
-    singly = {same[field] for field in fields if ROLES[field].is_read_singly}
-    shapes = [_fixed(x.shape, field not in singly) for field, x in distinct.items()]
-    strides = [
-        _fixed(x.stride(), field not in singly and x.stride()[-1:] == (1,))
-        for field, x in distinct.items()
-    ]
-    guard = torch_private.tensor_guard(list(distinct.values()), shapes, strides)
+        first = "None" if x is None else next((f for f, y in distinct.items() if y.x is x), field)
+        if first != field:  # absent, or passed twice, as tied weights are
+            repeats.append(f"{field} is {first}")
+            continue
+        # The last dimension holds channels, except in what is read an element at a time.
+        roles = (ROLES[f] for f, y in zip(fields, tensors, strict=True) if y is x)
+        has_channels = not any(role.is_read_singly for role in roles)
+        is_dense = has_channels and x.stride()[-1:] == (1,)
+        distinct[field] = Guarded(x, _fixed(x.shape, has_channels), _fixed(x.stride(), is_dense))
+    script.require(f"({' and '.join(repeats) or True})")
+    guard = torch_private.tensor_guard(*map(list, zip(*distinct.values(), strict=True)))
     script.require(f"{script.constant(guard)}({', '.join(distinct)})")
-    _require_types(script, options)
+    if options[0] != GRADIENTS:  # whose options the forward call has seen to
+        _require_types(script, options)
+    return distinct
 
+
+def standing_in(
+    script: Script,
+    distinct: dict[str, Guarded],
+    tensors: Tensors,
+    options: tuple[Any, ...],
+    offset: int,
+) -> Call:
     made = {
-        field: _stand_in(script, field, x, *fixed)
-        for (field, x), *fixed in zip(distinct.items(), shapes, strides, strict=True)
+        id(guarded.x): _stand_in(script, field, *guarded) for field, guarded in distinct.items()
     }
-    operands = tuple(made.get(same[field]) for field in fields)
+    operands = tuple(made.get(id(x)) for x in tensors)
     return Call.unpack(operands, options, Symbol(script, "offset", offset))  # type: ignore[arg-type]
 
 

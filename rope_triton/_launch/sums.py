@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rope_triton._core import layouts
-from rope_triton._core.call import OPERANDS, Call, Packed
+from rope_triton._core.call import OPERANDS, Call, Tensors
 from rope_triton._core.symbols import named
 from rope_triton._eager import angles
 from rope_triton._launch import tiles
@@ -24,20 +24,22 @@ class Totals(NamedTuple):
     wanted: tuple[str, ...]
     cells: dict[str, int]  # how many each norm parameter has
 
-    def __call__(self, packed: Packed, sums: Sequence[Any]) -> list[Tensor]:
+    def __call__(
+        self, tensors: Tensors, options: tuple[Any, ...], offset: int, sums: Sequence[Any]
+    ) -> Tensors:
         norm, freqs, positions, gain, cos, sin = sums
-        operands = dict(zip(OPERANDS, packed[0], strict=False))
+        operands = dict(zip(OPERANDS, tensors, strict=False))
         found = {} if norm is None else self._of_norm(norm, operands)
         if freqs is not None:
             found["freqs"] = freqs.sum((0, 2)).view(operands["freqs"].shape)
         if not (positions is None and gain is None and cos is None):
-            found |= _of_tokens(Call.unpack(*packed), positions, gain, cos, sin)
-        return [
-            found[field].to(operands[field].dtype)
-            if field in found
-            else torch.zeros_like(operands[field])
-            for field in self.wanted
-        ]
+            found |= _of_tokens(Call.unpack(tensors, options, offset), positions, gain, cos, sin)
+        gradients = []
+        for field in self.wanted:
+            x = operands[field]
+            total = found[field] if field in found else torch.zeros_like(x)
+            gradients.append(total if total.dtype == x.dtype else total.to(x.dtype))
+        return tuple(gradients)
 
     def _of_norm(self, sums: Tensor, operands: dict[str, Any]) -> dict[str, Tensor]:
         total = sums.sum((0, 1, 2))

@@ -10,32 +10,38 @@ import torch
 from torch import Tensor
 
 from rope_triton._autograd.backward import Tape, differentiate
-from rope_triton._core import library, modes, results, torch_private, write_rules
-from rope_triton._core.call import Call, Tensors
-from rope_triton._core.library import CALL_SCHEMA
+from rope_triton._core import checks, library, modes, results, torch_private, write_rules
+from rope_triton._core.call import OPERANDS, Call, Tensors
+from rope_triton._core.library import CALL_SCHEMA, Encoding
 from rope_triton._core.windows import Window
 from rope_triton._launch import plans
 from rope_triton._routing import compiled_writes
 
 
-def rotate(call: Call) -> Tensors:
+_Q_OUT, _K_OUT = OPERANDS.index("q_out"), OPERANDS.index("k_out")
+
+
+def rotate(tensors: Tensors, encoding: Encoding, offset: int) -> Tensors:
     """Into new tensors."""
-    found = _rotate(*library.encode(call.replace(copies_v=call.kv_heads > 0)))
+    found = _rotate([tensors[i] for i in encoding.read], encoding.text, offset)
     return tuple(found) if len(found) > 1 else (found[0], None)
 
 
-def write(call: Call) -> Tensors:
+def write(tensors: Tensors, options: tuple[Any, ...], encoding: Encoding, offset: int) -> Tensors:
     """Into the caller's tensors."""
-    call, v = results.unpacked(call)
-    call = call.replace(kv_heads=0)
-    count = len(fields := call.written())
-    inputs, text, offset = library.encode(call, fields)
-    _write(inputs[:count], inputs[count:], text, offset)
-    found = results.with_results(call, v)[1]
-    if torch.compiler.is_compiling() and modes.needs_grad(inputs):
+    written, inputs = ([tensors[i] for i in places] for places in encoding[1:])
+    _write(written, inputs, encoding.text, offset)
+    if _Q_OUT in encoding.written or _K_OUT in encoding.written:
+        return results.with_results(*results.unpacked(Call.unpack(tensors, options, offset)))[1]
+    if torch.compiler.is_compiling() and modes.needs_grad(tensors):
         # Dynamo would go on taking a frozen q or k for frozen, though it now has a gradient.
-        return tuple(None if x is None else x.view_as(x) for x in found)
-    return found
+        return tuple(None if x is None else x.view_as(x) for x in tensors[:2])
+    return tensors[:2]
+
+
+def _rotate_anew(call: Call) -> Tensors:
+    tensors, options, offset = call.pack()
+    return rotate(tensors, library.encode(tensors, options), offset)
 
 
 def _launch(inputs: list[Tensor], text: str, offset: int) -> list[Tensor]:
@@ -45,6 +51,7 @@ def _launch(inputs: list[Tensor], text: str, offset: int) -> list[Tensor]:
 
 def _new_outputs(inputs: list[Tensor], text: str, offset: int) -> list[Tensor]:
     call = Call.unpack(*library.decode(inputs, text, offset))
+    checks.check_packed(call)
     return [x for x in results.with_results(*results.unpacked(call))[1] if x is not None]
 
 
@@ -55,7 +62,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> No
 
 
 def _differentiate(ctx: Any, grads: Sequence[Tensor | None]) -> Tensors:
-    found = dict(zip(ctx.tape.wanted, differentiate(ctx, grads), strict=True))
+    found = dict(zip(ctx.rotation[0].wanted, differentiate(ctx, tuple(grads)), strict=True))
     return [found.get(field) for field in ctx.fields], None, None
 
 
@@ -74,7 +81,7 @@ def _write_through_bases(
     is_traced = compiled_writes.note_writes(written)
     write_rules.check_write(call, is_traced)
     if modes.needs_grad([*written, *inputs]):
-        write_rules.overwrite(call, rotate)
+        write_rules.overwrite(call, _rotate_anew)
         return
     bases: list[Tensor] = []
     windows: list[int] = []

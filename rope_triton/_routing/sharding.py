@@ -15,6 +15,7 @@ def rotate(call: Call, route: Callable[..., Any]) -> Tensors:
     """`route` runs each call on local tensors."""
     if call.job == SHIFT or call.k_cache is not None:
         raise TypeError("the cache calls take local tensors, got a DTensor: pass its to_local()")
+    checks.check_packed(call)
     operands = call.operands()
     activations = {field: x for field, x in operands.items() if ROLES[field].kind == "heads"}
     if not all(is_dtensor(x) for x in activations.values()):
