@@ -180,6 +180,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+@constant_result
+def inductor_fuses_cat(device: torch.device) -> bool:
+    """Into the kernels around it. Without that, a model's own rotation takes several passes."""
+    return device.type != "cpu" or bool(_find("torch._inductor.config:force_pointwise_cat"))
+
+
 # Safety probes of calls that write. Every one asks the first two, so no Python wraps those.
 
 saved_tensor_hooks = functools.partial(
