@@ -122,7 +122,9 @@ def _image(name: str, way: str, like: Tensor) -> Iterator[Layer]:
         if name == "FLUX":
             attention = source.FluxAttention(heads * 128, heads, 128, pre_only=True)
         else:
-            attention = source.WanAttention(heads * 128, heads, 128, processor=source.WanAttnProcessor())
+            attention = source.WanAttention(
+                heads * 128, heads, 128, processor=source.WanAttnProcessor()
+            )
             attention.to_out[0] = nn.Identity()
     found = Layer(attention, ["to_q", "to_k", "to_v"], like)
     _real(attention.eval(), like)

@@ -14,7 +14,9 @@ from rope_triton.patching.foreign import nested_code
 
 _ROTARY_CLASS = re.compile("Rotary|Rope|RoPE")
 APPLY_FUNCTION = re.compile("apply.*_(rotary|rope)")
-QK_NORM = re.compile(r"((\w+_)?(q|k|qk|query|key)|q_b|kv)_(layer_?|rms_?)?(norm|ln)|norm_(\w+_)?[qk]")
+QK_NORM = re.compile(
+    r"((\w+_)?(q|k|qk|query|key)|q_b|kv)_(layer_?|rms_?)?(norm|ln)|norm_(\w+_)?[qk]"
+)
 
 
 class Site(NamedTuple):

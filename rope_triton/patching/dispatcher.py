@@ -8,14 +8,16 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_compiling
 
 from rope_triton.patching import foreign, replacements, source
 from rope_triton.patching.discovery import Site
 from rope_triton.patching.function_probe import Proof, probe_function
 from rope_triton.patching.launching import Work, launch
-from rope_triton.patching.report import ROTATIONS
-from rope_triton.patching.rotating import match, outcome_of
+from rope_triton.patching.report import COMPILER_WINS, ROTATIONS
+from rope_triton.patching.rotating import is_proven, match, outcome_of, unwrapped
 from rope_triton.patching.tag import ATTRIBUTE
+from rope_triton.patching.tracing import kernel_wins
 
 
 def prove(site: Site) -> Proof:
@@ -35,24 +37,6 @@ def _from_source(site: Site) -> Callable[..., Any]:
     """A function that is defined inside a method, or one that Liger has replaced."""
     scope = vars(sys.modules[site.module])
     return source.find(scope.get("__file__", ""), site.name).function(scope)
-
-
-def is_proven(function: Any, proof: Proof) -> bool:
-    """Whether what a layer now calls by the function's name is still what was proven."""
-    return (
-        function is proof.function
-        or proof.function is None
-        or unwrapped(function) is proof.function
-        or foreign.is_ligers(function)
-    )
-
-
-def unwrapped(function: Any) -> Any:
-    if isinstance(function, nn.Module):
-        return function.forward
-    # `functools.wraps` would copy this attribute to another's wrapper.
-    dispatcher, original = getattr(function, "_rope_triton_wraps", (None, None))
-    return original if dispatcher is function else function
 
 
 def wrap(site: Site, proof: Proof, user: object) -> None:
@@ -88,6 +72,8 @@ def _wrapper(original: Callable[..., Any], proof: Proof) -> Callable[..., Any]:
         if tag is None:
             return original(*args, **kwargs)
         q, k, turn = match(proof, args, kwargs)
+        if q is not None and is_compiling() and not kernel_wins(Work(q, None, turn)):
+            q, turn = None, COMPILER_WINS
         if q is None:
             tag.report.count(ROTATIONS, turn)
             return original(*args, **kwargs)

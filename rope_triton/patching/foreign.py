@@ -41,6 +41,13 @@ def keeps_its_forward(module: nn.Module) -> bool:
     )
 
 
+def runs_a_kernel(module: nn.Module) -> bool:
+    """Whether a module that keeps its forward has another library compute it."""
+    state = module.__dict__
+    forward = state["_old_forward"] if "_hf_hook" in state else module.forward
+    return "_kernel_repo" in state or is_ligers(forward.__func__)
+
+
 def require_plain(code: Any) -> None:
     """Raises `UnprovenError` if a function, or a class's methods, can reach a custom kernel."""
     waiting, seen = [code], set()

@@ -116,7 +116,9 @@ def _rebuilt(module: nn.Module) -> Iterator[Tensor]:
     cls, found = getattr(module, "_unmarked", type(module)), []
     with sandbox(), contextlib.suppress(Exception):  # it may need what it has not kept
         names = list(inspect.signature(cls).parameters)
-        fresh = cls(**{x: getattr(module, x) for x in names if x != "device" and hasattr(module, x)})
+        fresh = cls(
+            **{x: getattr(module, x) for x in names if x != "device" and hasattr(module, x)}
+        )
         found += [x.clone() for x in buffers_of(fresh).values()]
         kinds = fresh.rope_type if isinstance(fresh.rope_type, dict) else [None]
         for kind in kinds:

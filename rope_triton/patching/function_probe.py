@@ -151,7 +151,9 @@ class _Experiment(NamedTuple):
             return None
         outputs = (result,) if len(inputs) == 1 else result
         shapes = [getattr(x, "shape", None) for x in outputs] if type(outputs) is tuple else None
-        return _Observation(inputs, tables, outputs) if shapes == [x.shape for x in inputs] else None
+        return (
+            _Observation(inputs, tables, outputs) if shapes == [x.shape for x in inputs] else None
+        )
 
 
 def _experiments(function: Callable[..., Any], signature: Signature) -> Iterator[_Experiment]:

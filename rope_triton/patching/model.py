@@ -13,6 +13,7 @@ from rope_triton.patching import (
     dispatcher,
     frequencies,
     norm_probe,
+    norming,
     prep,
     replacements,
     rewriting,
@@ -194,7 +195,9 @@ class _Patcher:
             if methods := [method for method in methods if method in self.rewritten]:
                 vars(module)[rewriting.ATTRIBUTE] = prep.Prep(methods, self.report)
                 self.report.layers += 1
-            for attribute in sorted({x for method in methods for x in self.rewritten[method].norms}):
+            for attribute in sorted(
+                {x for method in methods for x in self.rewritten[method].norms}
+            ):
                 norm = getattr(module, attribute, None)
                 if isinstance(norm, nn.Module) and not isinstance(norm, nn.Identity):
                     norms[f"{name}.{attribute}".lstrip(".")] = norm
@@ -204,7 +207,7 @@ class _Patcher:
             norm, kind = norms[name], type(norms[name]).__name__
             if isinstance(found, norm_probe.NormProof):
                 vars(norm)[norm_probe.ATTRIBUTE] = found
-            reason = found if isinstance(found, str) else prep.why_not_fused(norm)
+            reason = found if isinstance(found, str) else norming.why_not_fused(norm)
             outcomes[reason is None, f"{reason or f'fused {found}'} ({kind})"].append(name)
         for (is_fused, detail), names in outcomes.items():
             (self.report.patched if is_fused else self.report.left_alone)[self.key(names)] = detail

@@ -19,10 +19,10 @@ _EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 
 
 class NormProof(NamedTuple):
-    """An attribute of the module. Its weights and eps are read at each call."""
+    """An attribute of the module. Its weights are read at each call."""
 
     forward: Callable[..., Any]  # of its class
-    eps_name: str
+    eps: str | float  # the attribute that holds it, unless the code has its own number
     weight_offset: float
     center: bool
     width: int | None  # None where it takes any
@@ -65,10 +65,13 @@ def _probe(module: nn.Module) -> NormProof:
 
     foreign.require_plain(cls)
     with sandbox():
-        for eps_name, offset, center in itertools.product(eps_names, (0.0, 1.0), (False, True)):
-            proof = NormProof(cls.forward, eps_name, offset, center, width, False)
+        numbers = [x for name in eps_names if isinstance(x := getattr(module, name), float)]
+        for eps, offset, center in itertools.product(
+            eps_names + numbers, (0.0, 1.0), (False, True)
+        ):
+            proof = NormProof(cls.forward, eps, offset, center, width, False)
             x = uniform(2, 3, shape[0] if len(shape) == 2 else 4, width or 24) - 0.4
-            if all(_explains(proof, module, x, *trial) for trial in _trials(module, eps_name)):
+            if all(_explains(proof, module, x, *trial) for trial in _trials(module, eps)):
                 dtypes = (torch.bfloat16, torch.float32)
                 narrow, mixed = (_run(_double(module, d), x.bfloat16()).dtype for d in dtypes)
                 if narrow == torch.bfloat16:
@@ -76,10 +79,10 @@ def _probe(module: nn.Module) -> NormProof:
     raise UnprovenError("on random inputs it matched none of the kernel's norms")
 
 
-def _trials(module: nn.Module, eps_name: str) -> list[tuple[float, float | None, bool]]:
+def _trials(module: nn.Module, eps: str | float) -> list[tuple[float, float | None, bool]]:
     """The size of the input, eps, and whether it trains."""
-    eps = getattr(module, eps_name)
-    return [(1.0, 0.25, True), (1e-3, eps, False), (1e3, eps, True)]
+    own, other = (getattr(module, eps), 0.25) if isinstance(eps, str) else (eps, eps)
+    return [(1.0, other, True), (1e-3, own, False), (1e3, own, True)]
 
 
 def _double(module: nn.Module, dtype: torch.dtype) -> nn.Module:
@@ -103,7 +106,9 @@ def _explains(
     proof: NormProof, module: nn.Module, x: Tensor, size: float, eps: float | None, training: bool
 ) -> bool:
     double, x = _double(module, torch.float32), (x * size).requires_grad_()
-    vars(double).update({proof.eps_name: eps, "training": training})
+    double.training = training
+    if isinstance(proof.eps, str):
+        setattr(double, proof.eps, eps)
     weight, bias = (getattr(double, name, None) for name in ("weight", "bias"))
     if not all(p is None or isinstance(p, Tensor) for p in (weight, bias)):
         return False

@@ -18,10 +18,8 @@ from rope_triton.patching.turn import Turn
 METADATA = ("shape", "dtype", "device", "ndim", "size", "dim")
 # These, and an index, give another stand-in where they can.
 CASTS = ("to", "type_as")
-VIEWS = (
-    "transpose", "view", "reshape", "unflatten", "flatten", "unsqueeze", "squeeze", "contiguous",
-    *CASTS,
-)  # fmt: skip
+_RESHAPES = ("reshape", "unflatten", "flatten", "unsqueeze", "squeeze", "contiguous")
+VIEWS = ("transpose", "view", *_RESHAPES, *CASTS)
 
 
 class StandIn:
@@ -56,15 +54,14 @@ class StandIn:
         return getattr(finish(self)[0], method)(*args)
 
     def transpose(self, first: int, second: int) -> Any:
-        return finish(self)[0].transpose(first, second)
+        return self.viewed("transpose", first, second)
 
     def __getitem__(self, index: Any) -> Any:
-        return finish(self)[0][index]
+        return self.viewed("__getitem__", index)
 
     def view(self, *shape: Any) -> Any:
-        if isinstance(shape[0], torch.dtype):
-            return finish(self)[0].view(*shape)
-        return self.viewed("reshape", *shape)  # a norm's input may have gaps, unlike its result
+        # A norm's input may have gaps, unlike its result.
+        return self.viewed("view" if isinstance(shape[0], torch.dtype) else "reshape", *shape)
 
     def reshape(self, *shape: Any) -> Any:
         return self.viewed("reshape", *shape)
@@ -85,11 +82,11 @@ class StandIn:
         return self.viewed("contiguous")
 
     def to(self, *args: Any) -> Any:
-        return self if len(args) == 1 and args[0] is self.dtype else finish(self)[0].to(*args)
+        return self if len(args) == 1 and args[0] is self.dtype else self.viewed("to", *args)
 
     def type_as(self, other: Tensor) -> Any:
         is_alike = other.dtype is self.dtype and other.device == self.device
-        return self if is_alike else finish(self)[0].type_as(other)
+        return self if is_alike else self.viewed("type_as", other)
 
 
 class Pending(Work, StandIn):
@@ -108,7 +105,7 @@ class Pending(Work, StandIn):
         return Pending(x.transpose(first, second), self.norm, None, heads)
 
     def viewed(self, method: str, *args: Any) -> Any:
-        if self.turn is None:
+        if self.turn is None and method in _RESHAPES:
             view = getattr(self.x, method)(*args)
             heads = self._head_dim_in(view.shape)
             if heads is not None and fits_the_kernel(view):
@@ -182,7 +179,10 @@ def _span(index: Any, shape: torch.Size) -> tuple[int, tuple[int, int] | None]:
     if len(dims) != 1:
         return 0, None
     length, chosen = shape[dims[0]], slices[dims[0]]
-    ends = 0 if chosen.start is None else chosen.start, length if chosen.stop is None else chosen.stop
+    ends = (
+        0 if chosen.start is None else chosen.start,
+        length if chosen.stop is None else chosen.stop,
+    )
     if not all([isinstance(end, (int, torch.SymInt)) for end in ends]):
         return 0, None
     begin, end = (x + length if x < 0 else x for x in ends)
@@ -199,7 +199,11 @@ def join(parts: Sequence[Any], dim: int = 0) -> Any:
     if len(parts) == 2 and _are_the_whole(parts[0], parts[1], along):
         turning = parts[0] if parts[1].turn is None else parts[1]
         turn = turning.turn
-        if turn is not None and turn.recipe.token_dim == along and turn.covers(turning.shape[along]):
+        if (
+            turn is not None
+            and turn.recipe.token_dim == along
+            and turn.covers(turning.shape[along])
+        ):
             return turning.whole.turned(turn.after(-turning.begin))
     return Joined(parts, along)
 

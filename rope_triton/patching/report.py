@@ -16,6 +16,8 @@ ROTATIONS, NORMS = "rotations", "norms"
 EXACT, TABLES, FUSED = "with exact angles", "with the model's tables", "fused"
 _TAKEN = (EXACT, TABLES, FUSED)
 NO_KERNEL = "the PyTorch backend runs on this device"
+UNPROVEN_SHAPES = "the shapes are outside what was proven"
+COMPILER_WINS = "the compiler fuses the model's own code as well"
 _MOST_CALLS = 4  # of one kind, in one layer
 
 _reports: "weakref.WeakValueDictionary[str, PatchReport]" = weakref.WeakValueDictionary()

@@ -50,7 +50,8 @@ def rewrite(function: FunctionType, owner_at: int) -> Rewritten:
         f"if ({ATTRIBUTE} := getattr({parameters[owner_at]}, {ATTRIBUTE!r}, None)) is not None: 0",
         definition.body[0],
     )
-    choice.body, choice.orelse, definition.body = body, definition.body, [choice]
+    begin = _parse(f"{ATTRIBUTE} = {ATTRIBUTE}.begin()", choice)
+    choice.body, choice.orelse, definition.body = [begin, *body], definition.body, [choice]
     try:
         code = found.compile(definition)
     except SyntaxError as error:  # a `global` statement, for one, may not come twice
@@ -143,7 +144,11 @@ class _Rewriter(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, _SCOPES):
             return node
-        if isinstance(node, ast.Attribute) and node.attr in METADATA and self.is_pending(node.value):
+        if (
+            isinstance(node, ast.Attribute)
+            and node.attr in METADATA
+            and self.is_pending(node.value)
+        ):
             return node
         if not (isinstance(node, ast.expr) and self.defers(node)):
             return self.generic_visit(node)

@@ -3,18 +3,52 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from rope_triton._core.validators import ACTIVATIONS, FLOATS, MAX_HEAD_DIM
 from rope_triton.functions import uses_kernel
+from rope_triton.patching import foreign
 from rope_triton.patching.function_probe import Proof
 from rope_triton.patching.pending import Joined, Pending, StandIn, finish
-from rope_triton.patching.report import EXACT, NO_KERNEL, TABLES
+from rope_triton.patching.report import EXACT, NO_KERNEL, TABLES, UNPROVEN_SHAPES
 from rope_triton.patching.tag import ATTRIBUTE
 from rope_triton.patching.turn import Recipe, Turn
 
 _ROTATED = (Tensor, StandIn)
+
+
+def defer_rotation(
+    proof: Proof | None, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, str]:
+    """Stand-ins for what the function returns, or None; and the call's outcome."""
+    if proof is None:
+        return None, "the function is no proven rotation"
+    if not is_proven(function, proof):
+        return None, "something has replaced the function"
+    q, k, turn = match(proof, args, kwargs)
+    if q is None:
+        return None, turn
+    result = _turned(q, turn) if k is None else (_turned(q, turn), _turned(k, turn))
+    return result, outcome_of(q, turn)
+
+
+def is_proven(function: Any, proof: Proof) -> bool:
+    """Whether what a layer now calls by the function's name is still what was proven."""
+    return (
+        function is proof.function
+        or proof.function is None
+        or unwrapped(function) is proof.function
+        or foreign.is_ligers(function)
+    )
+
+
+def unwrapped(function: Any) -> Any:
+    if isinstance(function, nn.Module):
+        return function.forward
+    # `functools.wraps` would copy this attribute to another's wrapper.
+    dispatcher, original = getattr(function, "_rope_triton_wraps", (None, None))
+    return original if dispatcher is function else function
 
 
 def match(proof: Proof, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -59,7 +93,7 @@ def match(proof: Proof, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
             first_row = table_shape[recipe.table_token_dim] - shape[recipe.token_dim]
             angles = None if first_row or is_compiling() else _exact_angles(recipe, cos, sin)
             return q, k, Turn(recipe, tuple(tables), start, first_row, angles)
-    return None, None, "the shapes are outside what was proven"
+    return None, None, UNPROVEN_SHAPES
 
 
 def outcome_of(q: Any, turn: Turn) -> str:
@@ -118,19 +152,19 @@ def is_autocast_to(x: Any) -> bool:
     )
 
 
-def takes(x: Any, turn: Turn) -> bool:
+def _takes(x: Any, turn: Turn) -> bool:
     """Whether the work that is pending on x can go into one launch with the turn."""
     if isinstance(x, Pending):
         layout = turn.recipe.layout
         return x.turn is None and (not x.head_dim or layout[x.head_dim] == "h")
     if isinstance(x, Joined):
-        return x.along == turn.recipe.token_dim and all([takes(part, turn) for part in x.parts])
+        return x.along == turn.recipe.token_dim and all([_takes(part, turn) for part in x.parts])
     return True
 
 
-def turned(x: Any, turn: Turn) -> StandIn:
+def _turned(x: Any, turn: Turn) -> StandIn:
     """A stand-in for x, rotated."""
-    if not takes(x, turn):
+    if not _takes(x, turn):
         x = finish(x)[0]
     if isinstance(x, Pending):
         return x.turned(turn)
@@ -138,6 +172,6 @@ def turned(x: Any, turn: Turn) -> StandIn:
         return Pending(x, None, turn)
     parts, tokens = [], 0
     for part in x.parts:
-        parts.append(turned(part, turn.after(tokens)))
+        parts.append(_turned(part, turn.after(tokens)))
         tokens += part.shape[x.along]
     return Joined(parts, x.along)

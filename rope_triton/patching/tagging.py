@@ -41,7 +41,9 @@ class Tagger:
         positions = args[1] if len(args) > 1 else kwargs.get("position_ids")
         layer_type = args[2] if len(args) > 2 else kwargs.get("layer_type")
         known = self.tables.get(layer_type)
-        if known is None or not (isinstance(positions, Tensor) and foreign.keeps_its_forward(module)):
+        if known is None or not (
+            isinstance(positions, Tensor) and foreign.keeps_its_forward(module)
+        ):
             return output
         tables = (output,) if known.form == "complex" else output[:: -1 if known.sin_first else 1]
         if tables[0].ndim not in known.ranks:
@@ -50,7 +52,9 @@ class Tagger:
         tag = Tag(self.report, known.form)
         if not is_compiling():
             self._wrap_ligers()
-            found = _exact_angles(known, tables[0], positions, *live_frequencies(module, layer_type))
+            found = _exact_angles(
+                known, tables[0], positions, *live_frequencies(module, layer_type)
+            )
             if found is not None:
                 tables = _with_version_counters(tables)
                 version = tables[0]._version + tables[-1]._version
