@@ -91,8 +91,18 @@ class _GeneratedError(Exception):
     """Ends a compilation once its code is generated, since building that takes long."""
 
 
-def counting_backend(moved: list[int]) -> Callable[..., Any]:
-    """For `torch.compile`. Notes the bytes of each kernel of Inductor's, but runs none of them."""
+def compiled_kernels(call: Callable[[], Any]) -> list[int]:
+    """The bytes of each kernel that Inductor makes of a call and its backward pass."""
+    from torch._inductor import config
+
+    moved: list[int] = []
+    torch.compiler.reset()
+    with config.patch(force_pointwise_cat=True):  # as on a GPU
+        torch.compile(call, backend=_counting_backend(moved), fullgraph=True)()
+    return moved
+
+
+def _counting_backend(moved: list[int]) -> Callable[..., Any]:
     from torch._inductor import compile_fx, config, ir
     from torch._inductor.graph import GraphLowering
 
@@ -118,9 +128,7 @@ def counting_backend(moved: list[int]) -> Callable[..., Any]:
 
     def backend(graph: Any, inputs: Any) -> Any:
         both_ways = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
-        # Left to itself, Inductor fuses a `cat` only on a GPU.
-        like_a_gpu = config.patch(fx_graph_cache=False, force_pointwise_cat=True)
-        with like_a_gpu, torch._functorch.config.patch(both_ways):
+        with config.patch(fx_graph_cache=False), torch._functorch.config.patch(both_ways):
             return compile_fx.compile_fx(graph, inputs, inner_compile=lower)
 
     return backend

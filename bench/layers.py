@@ -42,10 +42,8 @@ def count(model: str, way: str) -> Row:
 
 
 def count_compiled(model: str, way: str, training: bool) -> Row:
-    moved: list[int] = []
-    torch.compiler.reset()
     with layer(model, way, COUNTED_TOKENS, DTYPE, "cpu") as prep, torch.set_grad_enabled(training):
-        torch.compile(prep, backend=layer_counts.counting_backend(moved), fullgraph=True)()
+        moved = layer_counts.compiled_kernels(prep)
     return {"kernels": len(moved), "passes": sum(moved) / prep.bytes}
 
 

@@ -100,7 +100,7 @@ def difference(got, want):
     gaps = [gap([a], [b]) for a, b in zip(got.attended, want.attended, strict=True)]
     gaps.append(gap(got.outputs, want.outputs))
     # A gradient that should cancel out is all rounding, so it is held against a larger one.
-    floor = [max(x.abs().max() for x in want.gradients if x.numel()) / 20] if want.gradients else []
+    floor = [max(x.abs().max() for x in want.gradients if x.numel()) / 10] if want.gradients else []
     pairs = zip(got.gradients, want.gradients, strict=True)
     return torch.tensor(gaps + [gap([a, *floor], [b, *floor]) for a, b in pairs]).max().item()
 

@@ -15,7 +15,7 @@ from rope_triton.patching.discovery import Site
 from rope_triton.patching.function_probe import Proof, probe_function
 from rope_triton.patching.launching import Work, launch
 from rope_triton.patching.report import COMPILER_WINS, ROTATIONS
-from rope_triton.patching.rotating import is_proven, match, outcome_of, unwrapped
+from rope_triton.patching.rotating import is_proven, match, unwrapped
 from rope_triton.patching.tag import ATTRIBUTE
 from rope_triton.patching.tracing import kernel_wins
 
@@ -71,13 +71,12 @@ def _wrapper(original: Callable[..., Any], proof: Proof) -> Callable[..., Any]:
         tag = getattr(args[at] if len(args) > at else kwargs.get(name), ATTRIBUTE, None)
         if tag is None:
             return original(*args, **kwargs)
-        q, k, turn = match(proof, args, kwargs)
-        if q is not None and is_compiling() and not kernel_wins(Work(q, None, turn)):
-            q, turn = None, COMPILER_WINS
-        if q is None:
-            tag.report.count(ROTATIONS, turn)
+        q, k, turn, outcome = match(proof, args, kwargs)
+        if turn is not None and is_compiling() and not kernel_wins(Work(q, None, turn)):
+            turn, outcome = None, COMPILER_WINS
+        tag.report.count(ROTATIONS, outcome)
+        if turn is None:
             return original(*args, **kwargs)
-        tag.report.count(ROTATIONS, outcome_of(q, turn))
         keys = None if k is None else Work(k, None, turn)
         rotated = launch(turn.recipe.layout, Work(q, None, turn), keys, None, None)
         return rotated[0] if k is None else rotated

@@ -2,22 +2,34 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from rope_triton._core.torch_private import environment_reader
 from rope_triton.arguments import CosSin, QKNorm
-from rope_triton.functions import apply_rope
+from rope_triton.functions import apply_rope, uses_kernel
 from rope_triton.patching.turn import Turn
 
 WIDEST_HEAD = 256  # more channels than this in a tensor without heads are a whole token's
 
 
-class Norm(NamedTuple):
-    weight: Tensor | None
-    bias: Tensor | None
-    width: int  # how many channels it is over
-    kind: tuple[float | None, float, bool, bool]  # eps, weight_offset, center and after
+# A weight, a bias, how many channels it is over; and its eps, weight_offset, center and after.
+Norm: TypeAlias = tuple[Tensor | None, Tensor | None, int, tuple[float | None, float, bool, bool]]
+
+_backend_setting = environment_reader("ROPE_TRITON_BACKEND")
+_kernel_devices: dict[tuple[Any, torch.device], bool] = {}
+
+
+def reaches_kernel(device: torch.device) -> bool:
+    """`uses_kernel`, in a fraction of its time."""
+    if is_compiling():
+        return uses_kernel(device)
+    if (known := _kernel_devices.get(key := (_backend_setting(), device))) is None:
+        known = _kernel_devices[key] = uses_kernel(device)
+    return known
 
 
 class Work:
@@ -63,26 +75,28 @@ def _layout_of(work: Work) -> str:
 
 def common_layout(q: Work, k: Work) -> str | None:
     """None unless one launch can do the work of both."""
-    turn, norm, other = q.turn, q.norm, k.norm
-    if turn is not k.turn and (turn is None or k.turn is None or not turn.equals(k.turn)):
+    turn, norm, other, layout = q.turn, q.norm, k.norm, _layout_of(q)
+    # Tensors that were given one turn are known to be alike.
+    if (turn is None or turn is not k.turn) and not _are_alike(q, k, layout.find("h")):
         return None
-    x, y, layout = q.x, k.x, _layout_of(q)
-    if x.dtype is not y.dtype or x.device != y.device:
-        return None
-    shape, k_shape, at = x.shape, y.shape, layout.find("h")
-    if len(shape) != len(k_shape):
-        return None
-    for dim in range(len(shape)):
-        if dim != at and shape[dim] != k_shape[dim]:
-            return None
     if norm is None or other is None:
         return layout if norm is other else None
-    if norm.kind != other.kind or (k.head_dim and k.head_dim != at - len(shape)):
+    if norm[3] != other[3] or (k.head_dim and layout[k.head_dim] != "h"):
         return None
+    shape, widths, at = q.x.shape, (norm[2], other[2]), layout.find("h")
     size = shape[-1]
-    over_head = norm.width == size == other.width
-    over_token = at >= 0 and (norm.width, other.width) == (shape[at] * size, k_shape[at] * size)
-    return layout if over_head or over_token else None
+    if widths == (size, size):
+        return layout
+    return layout if at >= 0 and widths == (shape[at] * size, k.x.shape[at] * size) else None
+
+
+def _are_alike(q: Work, k: Work, head_dim: int) -> bool:
+    x, y = q.x, k.x
+    return (
+        (q.turn is k.turn or (q.turn is not None and k.turn is not None and q.turn.equals(k.turn)))
+        and (x.dtype, x.device, x.ndim) == (y.dtype, y.device, y.ndim)
+        and all([x.shape[dim] == y.shape[dim] for dim in range(x.ndim) if dim != head_dim])
+    )
 
 
 def launch(

@@ -8,9 +8,8 @@ from torch import nn
 from rope_triton._core.modes import PLAIN_TYPES
 from rope_triton._core.torch_private import has_hooks
 from rope_triton._core.validators import ACTIVATIONS, MAX_HEAD_DIM, MAX_NORMED_TOKEN
-from rope_triton.functions import uses_kernel
 from rope_triton.patching import foreign
-from rope_triton.patching.launching import Norm
+from rope_triton.patching.launching import reaches_kernel
 from rope_triton.patching.norm_probe import ATTRIBUTE
 from rope_triton.patching.pending import Pending, StandIn, finish, fits_the_kernel
 from rope_triton.patching.report import FUSED, NO_KERNEL, UNPROVEN_SHAPES
@@ -40,7 +39,7 @@ def defer_norm(module: Any, x: Any) -> tuple[Pending | None, str]:
         if type(parameter) not in PLAIN_TYPES or parameter.device != device:
             return None, "the norm's weight is no plain tensor on its input's device"
         if parameter.dtype is not dtype and not (
-            parameter.dtype is torch.float32 and (not promotes or is_autocast_to(like))
+            parameter.dtype is torch.float32 and (not promotes or is_autocast_to(dtype, device))
         ):
             return None, "the norm would return another dtype than its input's"
         if parameter.shape != (width,):
@@ -56,8 +55,8 @@ def defer_norm(module: Any, x: Any) -> tuple[Pending | None, str]:
         else:
             x = finish(x)[0]
     kind = getattr(module, eps) if type(eps) is str else eps, offset, center, turn is not None
-    result = Pending(x, Norm(weight, bias, shape[-1], kind), turn, head_dim)
-    return result, FUSED if uses_kernel(device) else NO_KERNEL
+    result = Pending(x, (weight, bias, shape[-1], kind), turn, head_dim)
+    return result, FUSED if reaches_kernel(device) else NO_KERNEL
 
 
 def why_not_fused(module: Any) -> str | None:

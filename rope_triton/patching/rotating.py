@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from rope_triton._core.validators import ACTIVATIONS, FLOATS, MAX_HEAD_DIM
-from rope_triton.functions import uses_kernel
 from rope_triton.patching import foreign
 from rope_triton.patching.function_probe import Proof
+from rope_triton.patching.launching import reaches_kernel
 from rope_triton.patching.pending import Joined, Pending, StandIn, finish
 from rope_triton.patching.report import EXACT, NO_KERNEL, TABLES, UNPROVEN_SHAPES
-from rope_triton.patching.tag import ATTRIBUTE
+from rope_triton.patching.tag import ATTRIBUTE, Tag
 from rope_triton.patching.turn import Recipe, Turn
 
 _ROTATED = (Tensor, StandIn)
@@ -24,13 +24,12 @@ def defer_rotation(
     """Stand-ins for what the function returns, or None; and the call's outcome."""
     if proof is None:
         return None, "the function is no proven rotation"
-    if not is_proven(function, proof):
+    if function is not proof.function and not is_proven(function, proof):
         return None, "something has replaced the function"
-    q, k, turn = match(proof, args, kwargs)
-    if q is None:
-        return None, turn
-    result = _turned(q, turn) if k is None else (_turned(q, turn), _turned(k, turn))
-    return result, outcome_of(q, turn)
+    q, k, turn, outcome = match(proof, args, kwargs)
+    if turn is None:
+        return None, outcome
+    return _turned(q, turn) if k is None else (_turned(q, turn), _turned(k, turn)), outcome
 
 
 def is_proven(function: Any, proof: Proof) -> bool:
@@ -51,55 +50,65 @@ def unwrapped(function: Any) -> Any:
     return original if dispatcher is function else function
 
 
-def match(proof: Proof, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """q, k or None, and their `Turn`; or twice None, and why the kernel cannot take the call."""
-    _, signature, recipes = proof
-    _, rotated, places, _, _, variant = signature
+def match(
+    proof: Proof, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Any, Turn | None, str]:
+    """q; k or None; their turn, unless the kernel cannot take the call; and its outcome."""
+    _, rotated, places, _, _, variant = proof.signature
     if kwargs or len(args) != rotated + len(places):
-        args, variant = signature.bind(args, kwargs)
+        args, variant = proof.signature.bind(args, kwargs)
         if args is None:
-            return None, None, "an option of the function is set"
-    q, k = args[0], args[1] if rotated == 2 else None
-    tables = args[places[0]] if len(places) == 1 else (args[places[0]], args[places[1]])
-    if not isinstance(tables, (tuple, list)):
-        tables = (tables,)
-    if not (
-        0 < len(tables) <= 2
-        and isinstance(cos := tables[0], Tensor)
-        and isinstance(sin := tables[-1], Tensor)
-        and isinstance(q, _ROTATED)
-        and (k is None or isinstance(k, _ROTATED))
-    ):
-        return None, None, "an argument is no tensor"
+            return None, None, None, "an option of the function is set"
+    q, k, cos, sin = args[0], args[1] if rotated == 2 else None, args[places[0]], args[places[-1]]
+    x, y = q.x if type(q) is Pending else q, k.x if type(k) is Pending else q if k is None else k
+    if not (isinstance(x, _ROTATED) and isinstance(y, _ROTATED)):
+        return None, None, None, "an argument is no tensor"
+    call = variant, k is None, x.shape, y.shape, x.dtype, y.dtype, x.device, y.device
 
-    shape, table_shape, dtype = q.shape, cos.shape, q.dtype
-    k_shape = shape if k is None else k.shape
+    # In a compiled graph, no version counter shows an edit in place.
+    tag = None if is_compiling() else getattr(cos, ATTRIBUTE, None)
+    if tag is None or not tag.holds_for(cos, sin):
+        tables = (cos, sin) if len(places) == 2 else cos if isinstance(cos, (tuple, list)) else [cos]
+        return q, k, *_find_turn(proof, call, tuple(tables), None)
+    if (known := tag.turns.get(key := (id(proof.recipes), call))) is None:
+        known = _find_turn(proof, call, tag.tables, tag)
+        if known[0] is not None and (x.dtype is cos.dtype or not known[0].recipe.promotes):
+            tag.turns[key] = known
+    return q, k, *known
+
+
+def _find_turn(
+    proof: Proof, call: tuple[Any, ...], tables: tuple[Any, ...], tag: Tag | None
+) -> tuple[Turn | None, str]:
+    variant, is_alone, shape, k_shape, dtype, k_dtype, device, k_device = call
+    if not (0 < len(tables) <= 2 and all([isinstance(table, Tensor) for table in tables])):
+        return None, "an argument is no tensor"
+    cos, sin, table_shape = tables[0], tables[-1], tables[0].shape
     if dtype not in ACTIVATIONS:
-        return None, None, f"q is {dtype}"
-    if k is not None and k.dtype is not dtype:
-        return None, None, "q and k differ in dtype"
-    if not (q.device == cos.device == sin.device):
-        return None, None, "q and the tables are on different devices"
-    if table_shape != sin.shape or (cos.dtype in FLOATS) != (len(tables) == 2):
-        return None, None, "the tables are of another kind than was proven"
+        return None, f"q is {dtype}"
+    if k_dtype is not dtype:
+        return None, "q and k differ in dtype"
+    if not (device == k_device == cos.device == sin.device):
+        return None, "q and the tables are on different devices"
+    is_real = cos.dtype in FLOATS and sin.dtype in FLOATS
+    if table_shape != sin.shape or not (is_real if len(tables) == 2 else cos.is_complex()):
+        return None, "the tables are of another kind than was proven"
 
-    case = 1 if k is None else 2, len(shape), len(tables), len(table_shape), variant
-    for recipe in recipes.get(case, ()):
+    case = 1 if is_alone else 2, len(shape), len(tables), len(table_shape), variant
+    for recipe in proof.recipes.get(case, ()):
         width = table_shape[-1] * (2 if recipe.reads in ("single", "complex") else 1)
-        if _fits(recipe, shape, k_shape, table_shape, width):
-            if recipe.promotes and not (cos.dtype is dtype is sin.dtype or _keeps_dtype(q, tables)):
-                return None, None, "the function would return a wider dtype than q's"
-            start = shape[-1] - width if recipe.turns_last else 0
-            first_row = table_shape[recipe.table_token_dim] - shape[recipe.token_dim]
-            angles = None if first_row or is_compiling() else _exact_angles(recipe, cos, sin)
-            return q, k, Turn(recipe, tuple(tables), start, first_row, angles)
-    return None, None, UNPROVEN_SHAPES
-
-
-def outcome_of(q: Any, turn: Turn) -> str:
-    if not uses_kernel(q.device):
-        return NO_KERNEL
-    return TABLES if turn.angles is None else EXACT
+        if not _fits(recipe, shape, k_shape, table_shape, width):
+            continue
+        widest = torch.promote_types(torch.promote_types(cos.dtype, sin.dtype), dtype)
+        if recipe.promotes and widest != dtype and not is_autocast_to(dtype, device):
+            return None, "the function would return a wider dtype than q's"
+        start = shape[-1] - width if recipe.turns_last else 0
+        first_row = table_shape[recipe.table_token_dim] - shape[recipe.token_dim]
+        angles = tag.angles if tag and tag.form == recipe.form and not first_row else None
+        outcome = TABLES if angles is None else EXACT
+        turn = Turn(recipe, tables, start, first_row, angles)
+        return turn, outcome if reaches_kernel(device) else NO_KERNEL
+    return None, UNPROVEN_SHAPES
 
 
 def _fits(recipe: Recipe, shape: Any, k_shape: Any, table_shape: Any, width: int) -> bool:
@@ -128,28 +137,10 @@ def _fits(recipe: Recipe, shape: Any, k_shape: Any, table_shape: Any, width: int
     )
 
 
-def _exact_angles(recipe: Recipe, cos: Tensor, sin: Tensor) -> tuple[Any, ...] | None:
-    """A compiled graph never asks, since no version counter shows an edit in place there."""
-    tag = getattr(cos, ATTRIBUTE, None)
-    if tag is None or tag.form != recipe.form or (sin is not tag.partner and sin is not cos):
-        return None
-    is_unchanged = tag.version is None or tag.version == cos._version + sin._version
-    return tag.angles if is_unchanged and (sin is cos) == (tag.partner is None) else None  # type: ignore[no-any-return]
-
-
-def _keeps_dtype(q: Any, tables: Any) -> bool:
-    widest = torch.promote_types(tables[0].dtype, tables[-1].dtype)
-    return torch.promote_types(q.dtype, widest) == q.dtype or is_autocast_to(q)
-
-
-def is_autocast_to(x: Any) -> bool:
-    """The model would return x in a wider dtype, but under autocast attention rounds it back."""
-    device = x.device.type
-    return (
-        device != "meta"
-        and torch.is_autocast_enabled(device)
-        and torch.get_autocast_dtype(device) == x.dtype
-    )
+def is_autocast_to(dtype: torch.dtype, device: torch.device) -> bool:
+    """The model would return a wider dtype, but under autocast attention rounds it back."""
+    kind = device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == dtype
 
 
 def _takes(x: Any, turn: Turn) -> bool:
@@ -164,6 +155,8 @@ def _takes(x: Any, turn: Turn) -> bool:
 
 def _turned(x: Any, turn: Turn) -> StandIn:
     """A stand-in for x, rotated."""
+    if type(x) is Pending and x.turn is None and not x.head_dim:  # as most layers have
+        return Pending(x.x, x.norm, turn)
     if not _takes(x, turn):
         x = finish(x)[0]
     if isinstance(x, Pending):

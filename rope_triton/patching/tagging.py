@@ -57,8 +57,7 @@ class Tagger:
             )
             if found is not None:
                 tables = _with_version_counters(tables)
-                version = tables[0]._version + tables[-1]._version
-                tag = Tag(self.report, known.form, (*tables, None)[1], version, found)
+                tag = Tag(self.report, known.form, tables, found)
         tagged = tables[0].view_as(tables[0])  # the module may keep its own, and return it again
         setattr(tagged, ATTRIBUTE, tag)
         if known.form == "complex":
