@@ -53,8 +53,8 @@ class Layer:
         self.call()
         return self.seen
 
-    def backward(self, results: list[Tensor], gradients: list[Tensor]) -> None:
-        torch.autograd.grad(results, [*self.leaves, *self.attention.parameters()], gradients)
+    def backward(self, results: list[Tensor], gradients: list[Tensor]) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(results, [*self.leaves, *self.attention.parameters()], gradients)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,8 @@ class _TorchKernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not (self.is_paused or func.is_view or func.__name__.startswith(_NO_KERNEL)):
+        is_kernel = func.namespace == "aten" and not func.__name__.startswith(_NO_KERNEL)
+        if is_kernel and not (self.is_paused or func.is_view):
             only_writes = func.__name__.startswith(("copy_", "fill_", "zero", "new_zeros"))
             tensors = tree_leaves((args[only_writes:], kwargs, result))
             self.moved.append(sum(_size(x) for x in tensors if isinstance(x, torch.Tensor)))

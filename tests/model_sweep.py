@@ -32,6 +32,7 @@ from tests import tiny_models
 
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 LEAST_PATCHED, LEAST_FUSED = 150, 50
+ANGLES = {EXACT: "exact angles", TABLES: "the model's tables"}
 TOLERANCE = 1e-4  # of the largest value, in fp32
 PATCHED, PARTLY, LEFT_ALONE, NOT_RUN, WRONG = STATUSES = (
     "patched",
@@ -177,7 +178,7 @@ def check(name, **changes):
         return Outcome(NOT_RUN, "the example inputs reach no rotation")
     if not taken:
         return Outcome(LEFT_ALONE, next(iter(rotations)), *counts)
-    angles = ", ".join(x.removeprefix("with ") for x in (EXACT, TABLES) if rotations[x])
+    angles = ", ".join(text for outcome, text in ANGLES.items() if rotations[outcome])
     return Outcome(PATCHED if taken == rotations.total() else PARTLY, angles, *counts)
 
 

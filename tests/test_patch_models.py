@@ -17,37 +17,41 @@ from tests import model_sweep  # noqa: E402
 EXACT, TABLES = "exact angles", "the model's tables"
 
 
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
-    ("model_type", "angles"),
+    ("model_type", "angles", "launches", "norms"),
     [
-        ("llama", EXACT),
-        ("qwen3", EXACT),  # a norm before the rotation
-        ("phi3", EXACT),  # views of one projection
-        ("gpt_neox", EXACT),  # only the first channels turn
-        ("cohere", EXACT),  # neighbours pair
-        ("glm", EXACT),  # ... from tables that repeat in halves
-        ("deepseek_v3", EXACT),  # reads neighbours and writes halves
-        ("deepseek_v2", EXACT),  # complex tables
-        ("gpt_oss", EXACT),  # half-width tables, and YaRN
-        ("gemma3_text", EXACT),  # frequencies for each layer type
-        ("gemma4_text", EXACT),  # q and k in separate calls
-        ("modernbert", EXACT),
-        ("phimoe", TABLES),  # computes its frequencies anew
-        ("qwen2_vl", f"{EXACT}, {TABLES}"),  # position axes in sections, and an image tower
-        ("qwen2_5_vl", f"{EXACT}, {TABLES}"),  # the tower reorders its tables
-        ("qwen3_vl", f"{EXACT}, {TABLES}"),  # interleaved position axes
-        ("pixtral", TABLES),
+        ("phi3", EXACT, 1, 0),  # views of one projection
+        ("gpt_neox", EXACT, 1, 0),  # only the first channels turn
+        ("glm", EXACT, 1, 0),  # neighbours pair, from tables that repeat in halves
+        ("deepseek_v3", EXACT, 1, 0),  # reads neighbours and writes halves
+        ("deepseek_v2", EXACT, 1, 0),  # complex tables
+        ("gpt_oss", EXACT, 1, 0),  # half-width tables, and YaRN
+        ("gemma3_text", EXACT, 1, 2),  # 1 + weight, and frequencies for each layer type
+        ("olmo3", EXACT, 1, 2),  # one norm over all heads
+        ("chameleon", EXACT, 1, 2),  # a LayerNorm with weights for each head
+        ("nanochat", EXACT, 1, 2),  # turns backwards, and then norms without weights
+        ("hunyuan_vl_text", TABLES, 1, 2),  # a pair's two channels have different angles
+        ("qwen3_vl_text", EXACT, 1, 2),  # interleaved position axes
+        ("dinov3_vit", TABLES, 1, 0),  # its first tokens do not turn
+        ("qwen2_5_vl_vision", TABLES, 1, 0),  # reorders its tables
+        slow("gemma4_text", EXACT, 2, 2),  # q and k in separate calls
+        slow("qwen3_5_text", EXACT, 1, 2),  # q has gaps
+        slow("qwen2_vl", f"{EXACT}, {TABLES}", 1, 0),  # position axes in sections
+        slow("modernbert", EXACT, 1, 0),
+        slow("mlcd", TABLES, 1, 0),  # learns a row of its tables
     ],
 )
-def test_every_rotation_is_one_launch_with_the_same_results(model_type, angles):
+def test_the_same_results_from_the_kernel(model_type, angles, launches, norms, monkeypatch):
+    """The counts are for each layer."""
+    monkeypatch.setattr(model_sweep.tiny_models, "LAYERS", 1)
     outcome = model_sweep.check(model_type)
     assert (outcome.status, outcome.detail) == (model_sweep.PATCHED, angles)
-    assert outcome.launches == outcome.calls >= 2
-
-
-@pytest.mark.parametrize("model_type", ["dinov3_vit", "hunyuan_vl_text", "nanochat"])
-def test_a_model_with_another_rotation_is_left_alone(model_type):
-    assert model_sweep.check(model_type).status == model_sweep.LEFT_ALONE
+    layers = outcome.calls // launches
+    assert (outcome.launches, outcome.fused) == (layers * launches, layers * norms)
 
 
 @pytest.mark.download

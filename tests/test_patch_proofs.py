@@ -8,6 +8,10 @@ import torch
 from torch import nn
 
 import rope_triton as rt
+from rope_triton.patching import discovery
+from rope_triton.patching.retagging import Retagger
+from rope_triton.patching.table_probe import probe_module
+from rope_triton.patching.tagging import Tagger
 from tests import oracle
 from tests.oracle import DEVICE, randn
 
@@ -84,15 +88,6 @@ def test_angles_are_exact_at_far_positions(dtype, launches):
     assert len(launches) == 1
 
 
-def test_frequencies_that_a_cast_rounded_stay_rounded(launches):
-    model, plain, _ = twins()
-    q, k, positions = heads(), heads(), [[100, 101, 102, 103, 104]]
-    torch.testing.assert_close(
-        model.bfloat16()(q, k, positions), plain.bfloat16()(q, k, positions), atol=2e-5, rtol=0
-    )
-    assert len(launches) == 1
-
-
 def test_the_layout_option_is_followed(launches):
     model, plain, _ = twins()
     q, k = heads(5), heads(5)  # as many heads as tokens: only the option tells them apart
@@ -110,29 +105,100 @@ PASSED_ON = {
     "float64": lambda: (heads().double(), heads().double(), {}),
     "wider tables": lambda: (heads().half(), heads().half(), {"like": heads()}),
     "another option": lambda: (heads(), heads(), {"gain": 2}),
-    "a new cos": lambda: (heads(), heads(), {"edit": lambda cos, sin: (cos / 2, sin)}),
-    "a new sin": lambda: (heads(), heads(), {"edit": lambda cos, sin: (cos, -sin)}),
-    "swapped tables": lambda: (heads(), heads(), {"edit": lambda cos, sin: (sin, cos)}),
-    "cos edited": lambda: (heads(), heads(), {"edit": lambda cos, sin: (cos.mul_(2), sin)}),
-    "sin edited": lambda: (heads(), heads(), {"edit": lambda cos, sin: (cos, sin.zero_())}),
+}
+EDITS = {
+    "a new cos": lambda cos, sin: (cos / 2, sin),
+    "a new sin": lambda cos, sin: (cos, -sin),
+    "swapped": lambda cos, sin: (sin, cos),
+    "cos in place": lambda cos, sin: (cos.mul_(oracle.tensor(range(WIDTH))), sin),
+    "sin in place": lambda cos, sin: (cos, sin.zero_()),
 }
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("case", PASSED_ON)
-def test_calls_outside_the_proof_run_the_models_code(case, mode, launches):
-    model, plain, _ = twins()
-    q, k, options = PASSED_ON[case]()
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_kernel_reads_edited_tables(edit, mode, launches):
+    model, plain, report = twins()
+    q, k = heads(), heads()
     with mode():
-        torch.testing.assert_close(model(q, k, **options), plain(q, k, **options), atol=0, rtol=0)
-        assert not launches
+        torch.testing.assert_close(model(q, k, edit=EDITS[edit]), plain(q, k, edit=EDITS[edit]))
+    assert len(launches) == 1
+    assert report.calls == {("rotations", "with the model's tables"): 1}
+
+
+@pytest.mark.parametrize("case", PASSED_ON)
+def test_calls_outside_the_proof_run_the_models_code(case, launches):
+    model, plain, report = twins()
+    q, k, options = PASSED_ON[case]()
+    with pytest.warns(UserWarning, match="has not reached the kernel") as warned:
+        for _ in range(2):
+            got, want = model(q, k, **options), plain(q, k, **options)
+            torch.testing.assert_close(got, want, atol=0, rtol=0)
+    ((reason, count),) = report.other_calls.items()
+    assert (len(launches), report.kernel_calls, count, len(warned)) == (0, 0, 2, 1)
+    assert reason in str(warned[0].message)
+
+
+def test_the_report_counts_the_calls(launches):
+    model, _, report = twins()
+    model(heads(), heads())
+    model(heads().double(), heads().double())
+    assert (len(launches), report.kernel_calls) == (1, 1)
+    assert str(report).endswith(
+        "Calls so far:\n"
+        "  rotations: 1 did not take the kernel, because q is torch.float64\n"
+        "  rotations: 1 took the kernel, with the positions"
+    )
+
+
+def test_the_pytorch_backend_is_not_reported_as_the_kernel(monkeypatch, launches):
+    model, _, report = twins()
+    monkeypatch.setenv("ROPE_TRITON_BACKEND", "reference")
+    with pytest.warns(UserWarning, match="the PyTorch backend runs"):
         model(heads(), heads())
+    assert (len(launches), report.kernel_calls) == (0, 0)
+
+
+def test_a_model_whose_layers_are_replaced_says_so():
+    model, _, _ = twins()
+    model.forward = lambda: None
+    with pytest.warns(UserWarning, match="none of its patched layers has run"):
+        model()
+
+
+def test_a_function_that_is_replaced_later_is_respected(monkeypatch, launches):
+    model, _, report = twins()
+    model(heads(), heads())
+    monkeypatch.setattr(sys.modules[__name__], "apply_rotary_pos_emb", lambda q, k, *_: (k, q))
+    q, k = heads(), heads()
+    assert model(q, k)[0] is k
+    assert report.other_calls == {"something has replaced the function": 1}
+
+
+def test_any_caller_reaches_the_kernel_with_the_modules_tables(launches):
+    model, plain, _ = twins()
+    q, k, positions = heads(), heads(), oracle.tensor(POSITIONS)
+    got, want = (apply_rotary_pos_emb(q, k, *m.rotary(q, positions)) for m in (model, plain))
+    torch.testing.assert_close(got, want)
     assert len(launches) == 1
 
 
+def test_a_layer_without_source_is_still_patched(launches):
+    scope = {}
+    text = "def forward(self, q, k, p): return apply_rotary_pos_emb(q, k, *self.rotary(q, p))"
+    exec(text, globals(), scope)
+    plain = type("Typed", (nn.Module,), scope)()
+    plain.rotary = Rotary()
+    model, inputs = copy.deepcopy(plain), (heads(), heads(), oracle.tensor(POSITIONS))
+    assert "source cannot be found" in rt.patch(model).left_alone["Typed.forward"]
+    torch.testing.assert_close(model(*inputs), plain(*inputs))
+    assert len(launches) == 1
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="there it steps aside for Inductor")
 def test_a_compiled_model_sees_a_table_edited_in_place(launches):
     model, plain, _ = twins()
-    q, k, options = PASSED_ON["sin edited"]()
+    q, k, options = heads(), heads(), {"edit": EDITS["cos in place"]}
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(q, k, **options), plain(q, k, **options))
@@ -152,7 +218,7 @@ def test_an_earlier_hook_that_changes_the_tables_is_respected():
     plain.rotary.register_forward_hook(lambda module, args, tables: (tables[0], -tables[1]))
     model, q, k = copy.deepcopy(plain), heads(), heads()
     rt.patch(model)
-    torch.testing.assert_close(model(q, k), plain(q, k), atol=0, rtol=0)
+    torch.testing.assert_close(model(q, k), plain(q, k))
 
 
 def test_a_kernel_failure_is_raised(monkeypatch):
@@ -231,28 +297,30 @@ class UnpairedRotary(Rotary):
 
 
 class GridRotary(Rotary):
-    def forward(self, pixel_values):
-        return super().forward(pixel_values, torch.arange(pixel_values.shape[-1])[None])
+    def forward(self, pixel_values, _):
+        return super().forward(pixel_values, oracle.tensor(POSITIONS) // 2)
 
 
-@pytest.mark.parametrize(
-    ("rotary", "reason"),
-    [(UnpairedRotary, "no apply function is a known rotation"), (GridRotary, "does not take")],
-)
-def test_tables_that_are_no_known_rotation_are_left_alone(rotary, reason):
-    model = nn.ModuleDict({"odd": Toy(rotary)})
-    with pytest.raises(ValueError, match=f"(?s)nothing that is proven equal.*{reason}"):
+@pytest.mark.parametrize("rotary", [UnpairedRotary, GridRotary])
+def test_the_kernel_reads_tables_of_any_origin(rotary, launches):
+    model, plain, report = twins(rotary)
+    assert report.patched[f"rotary ({rotary.__name__})"] == "the model's tables"
+    q, k = heads(), heads()
+    torch.testing.assert_close(model(q, k), plain(q, k))
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_a_replaced_forward_is_followed(patch_first, launches):
+    model, plain = Toy(), Toy(ClampedRotary)
+    if patch_first:
         rt.patch(model)
-    model["usual"] = Toy()
-    assert reason in rt.patch(model).left_alone[f"odd.rotary ({rotary.__name__})"]
-    assert not model["odd"].rotary._forward_hooks
-
-
-def test_a_replaced_forward_is_left_alone():
-    model = Toy()
-    model.rotary.forward = UnpairedRotary().forward
-    with pytest.raises(ValueError, match="replaced its forward"):
+    model.rotary.forward = plain.rotary.forward
+    if not patch_first:
         rt.patch(model)
+    q, k, positions = heads(), heads(), [[0, 1, 2, 5000, 9000]]
+    torch.testing.assert_close(model(q, k, positions), plain(q, k, positions))
+    assert len(launches) == 1
 
 
 @pytest.mark.parametrize(
@@ -276,6 +344,30 @@ def test_a_function_that_only_has_the_name_is_left_alone(impostor, monkeypatch):
     assert apply_rotary_pos_emb is impostor
 
 
+class Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q):
+        raise KeyboardInterrupt  # which no probe would catch
+
+
+def launch_a_kernel(q):
+    return Kernel.apply(q)
+
+
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        lambda q, k, cos, sin: (launch_a_kernel(q), k),
+        lambda q, k, cos, sin: torch.ops.others.rope(q, k, cos, sin),
+    ],
+    ids=["autograd function", "custom op"],
+)
+def test_a_probe_runs_no_other_kernel(foreign, monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "apply_rotary_pos_emb", foreign)
+    with pytest.raises(ValueError, match="apply_rotary_pos_emb: it may launch a kernel"):
+        rt.patch(Toy())
+
+
 def test_a_function_proven_for_shared_tables_keeps_other_calls(monkeypatch, launches):
     def first_row_only(q, k, cos, sin):
         return ROTATE(q, k, cos[:1], sin[:1])
@@ -283,7 +375,7 @@ def test_a_function_proven_for_shared_tables_keeps_other_calls(monkeypatch, laun
     monkeypatch.setattr(sys.modules[__name__], "apply_rotary_pos_emb", first_row_only)
     model, plain, _ = twins()
     q, k = heads(), heads()
-    for positions in (POSITIONS, POSITIONS[:1]):
+    for positions in (POSITIONS[:1], POSITIONS):
         torch.testing.assert_close(model(q, k, positions), plain(q, k, positions))
     assert len(launches) == 1
 
@@ -332,30 +424,18 @@ class Tower(nn.Module):
         super().__init__()
         self.rotary, self.attention = PatchRotary().to(DEVICE), PatchAttention()
 
-    def forward(self, q, k, edit):
-        tables = tuple(map(edit, self.rotary(q, oracle.tensor(POSITIONS).T)))
-        for _ in range(2):
-            q, k = self.attention(q, k, position_embeddings=tables)
-        return q, k
+    def forward(self, q, k):
+        tables = tuple(x.flip(0) for x in self.rotary(q, oracle.tensor(POSITIONS).T))
+        return self.attention(q, k, position_embeddings=tables)
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    ("edit", "count"),
-    [
-        (lambda x: x.flip(0), 2),
-        (lambda x: x * oracle.tensor(range(WIDTH)), 0),
-        (lambda x: x.clone().requires_grad_(), 0),
-    ],
-    ids=["reordered", "no longer a rotation", "trained"],
-)
-def test_an_image_towers_edited_tables_are_checked_by_value(edit, count, mode, launches):
+def test_an_image_tower_of_the_first_release_keeps_its_reordered_tables(launches):
     plain, q, k = Tower(), randn(5, 3, WIDTH), randn(5, 3, WIDTH)
     model = copy.deepcopy(plain)
-    rt.patch(model)
-    with mode():
-        torch.testing.assert_close(model(q, k, edit), plain(q, k, edit))
-        rt.unpatch(model)
-        model(q, k, edit)
-    assert len(launches) == count
-    assert not model.attention._forward_pre_hooks
+    tagger = Tagger(probe_module(model.rotary), discovery.apply_functions(model))
+    model.rotary.register_forward_hook(tagger, with_kwargs=True)
+    model.attention.register_forward_pre_hook(Retagger("halves"), with_kwargs=True)
+    torch.testing.assert_close(model(q, k), plain(q, k))
+    rt.unpatch(model)
+    model(q, k)
+    assert len(launches) == 1

@@ -14,6 +14,7 @@ from transformers.models.auto import modeling_auto
 from tests.oracle import DEVICE
 
 VOCAB, BATCH, LENGTH = 256, 2, 7
+LAYERS = 2
 MOST_PARAMETERS = 140_000_000
 
 _LAYER_COUNTS = r"(num|n)_(\w+_)?layers?|depth|(en|de)coder_layers"
@@ -87,14 +88,14 @@ def _matching(pattern, settings):
 
 
 def _shrink_layers(settings):
-    """Keep two layers, and one of each further kind."""
+    """Keep the first layers, and one of each further kind."""
     for key in _matching(_LAYER_COUNTS, settings):
         count = settings[key]
         lists = [n for n, x in settings.items() if isinstance(x, list) and len(x) == count > 3]
         kinds = {}
         for layer in range(count):
             kinds.setdefault(str([settings[n][layer] for n in lists if "type" in n]), layer)
-        kept = sorted({*range(min(count, 2)), *kinds.values()})
+        kept = sorted({*range(min(count, LAYERS)), *kinds.values()})
         settings[key] = len(kept)
         for name in lists:
             settings[name] = [settings[name][layer] for layer in kept]

@@ -14,6 +14,7 @@ from rope_triton.patching import foreign, replacements, source
 from rope_triton.patching.discovery import Site
 from rope_triton.patching.function_probe import Proof, probe_function
 from rope_triton.patching.launching import Work, launch
+from rope_triton.patching.probing import UnprovenError
 from rope_triton.patching.report import COMPILER_WINS, ROTATIONS
 from rope_triton.patching.rotating import is_proven, match, unwrapped
 from rope_triton.patching.tag import ATTRIBUTE
@@ -24,7 +25,10 @@ def prove(site: Site) -> Proof:
     """Raises `UnprovenError`."""
     if "." in site.name:
         return probe_function(_from_source(site))._replace(function=None)
-    function = getattr(importlib.import_module(site.module), site.name)
+    try:
+        function = getattr(importlib.import_module(site.module), site.name)
+    except (ImportError, AttributeError):  # a method may import it only where it is installed
+        raise UnprovenError("it cannot be imported") from None
     if isinstance(function, nn.Module):  # the `kernels` package makes one of the function
         proof = probe_function(MethodType(type(function).forward, function))
         return proof._replace(function=function)

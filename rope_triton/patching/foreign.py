@@ -1,10 +1,12 @@
 """What other libraries put into a model: their kernels, which no probe may run, and wrappers."""
 
+import contextlib
 import dis
+import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ LIGER = "liger_kernel"
 # Their norms and rotations are plain PyTorch on a CPU.
 _PLAIN = {"torch", "transformers", "diffusers", "numpy", "einops", *sys.stdlib_module_names}
 _KERNEL_LIBRARIES = (LIGER, "triton")
+_CUSTOM_OPS = ("OpOverload", "OpOverloadPacket", "CustomOpDef")
 
 
 def is_ligers(function: Any) -> bool:
@@ -31,14 +34,15 @@ def keeps_its_forward(module: nn.Module) -> bool:
     forward = state["forward"]
     if "_hf_hook" in state:  # accelerate's, which without offloading only moves the inputs
         hook, forward = state["_hf_hook"], state["_old_forward"]
-        if type(hook).__name__ != "AlignDevicesHook" or (hook.offload and module._parameters):
+        if type(hook).__name__ != "AlignDevicesHook":
             return False
-    function = getattr(forward, "__func__", None)
-    return (
-        function is type(module).forward
-        or is_ligers(function)
-        or ("_kernel_repo" in state and function is not None)  # its equal, from the kernel hub
-    )
+        if hook.offload and (module._parameters or hook.offload_buffers):
+            return False
+    if not isinstance(forward, MethodType) or forward.__self__ is not module:
+        return False
+    # Liger and the kernel hub each put an equal of the class's method in its place.
+    function = forward.__func__
+    return function is type(module).forward or is_ligers(function) or "_kernel_repo" in state
 
 
 def runs_a_kernel(module: nn.Module) -> bool:
@@ -58,7 +62,12 @@ def require_plain(code: Any) -> None:
             continue
         seen.add(id(value))
         package = _package_of(value)
+        if type(value).__name__ in _CUSTOM_OPS:
+            raise _reaches("torch.ops")
+        if isinstance(value, functools.partial):
+            waiting.append(value.func)
         if package in _PLAIN:
+            waiting.append(getattr(value, "__wrapped__", None))  # as by a decorator of torch's
             continue
         if package in _KERNEL_LIBRARIES or isinstance(value, torch.autograd.function.FunctionMeta):
             raise _reaches(package)
@@ -90,7 +99,9 @@ def _named_by(function: FunctionType) -> list[Any]:
         if step.opname == "IMPORT_NAME" and step.argval.partition(".")[0] not in _PLAIN:
             raise _reaches(step.argval)
     found = [function.__globals__.get(name) for name in names]
-    found += [cell.cell_contents for cell in function.__closure__ or ()]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            found.append(cell.cell_contents)
     for value in found:  # which grows, by the attributes of modules
         if isinstance(value, ModuleType):
             inside = (vars(value).get(name) for name in names)

@@ -195,9 +195,8 @@ class _Patcher:
             if methods := [method for method in methods if method in self.rewritten]:
                 vars(module)[rewriting.ATTRIBUTE] = prep.Prep(methods, self.report)
                 self.report.layers += 1
-            for attribute in sorted(
-                {x for method in methods for x in self.rewritten[method].norms}
-            ):
+            names = {x for method in methods for x in self.rewritten[method].norms}
+            for attribute in sorted(names, reverse=True):  # q before k
                 norm = getattr(module, attribute, None)
                 if isinstance(norm, nn.Module) and not isinstance(norm, nn.Identity):
                     norms[f"{name}.{attribute}".lstrip(".")] = norm

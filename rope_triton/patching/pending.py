@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rope_triton._core import torch_private
+from rope_triton._core import modes, torch_private
 from rope_triton._core.validators import MAX_HEAD_DIM
-from rope_triton.patching.launching import Norm, Work, common_layout, launch, launch_all
+from rope_triton.patching.launching import Work, common_layout, launch, launch_all
 from rope_triton.patching.turn import Turn
 
 METADATA = ("shape", "dtype", "device", "ndim", "size", "dim")
@@ -269,6 +269,7 @@ def _places(joined: Joined) -> tuple[Tensor | None, Sequence[Tensor | None]]:
         torch.is_grad_enabled()
         or torch.compiler.is_compiling()
         or torch_private.transforms_active([joined.x])
+        or not modes.all_plain([joined.x])
     ):
         return None, [None] * len(joined.parts)
     whole = joined.x.new_empty(joined.shape)

@@ -13,7 +13,7 @@ from rope_triton._core.torch_private import constant_result
 
 ROTATIONS, NORMS = "rotations", "norms"
 # The outcomes that are no reason for missing the kernel.
-EXACT, TABLES, FUSED = "with exact angles", "with the model's tables", "fused"
+EXACT, TABLES, FUSED = "with the positions", "with the model's tables", "fused"
 _TAKEN = (EXACT, TABLES, FUSED)
 NO_KERNEL = "the PyTorch backend runs on this device"
 UNPROVEN_SHAPES = "the shapes are outside what was proven"

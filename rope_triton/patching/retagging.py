@@ -12,7 +12,7 @@ from rope_triton.patching.tag import ATTRIBUTE, Tag
 _REPORT = PatchReport()
 
 
-@dataclass
+@dataclass(eq=False)
 class Retagger:
     """Tags the tables that the tower has reordered, so that the kernel reads them."""
 

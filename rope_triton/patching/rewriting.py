@@ -13,22 +13,20 @@ autograd function, such as FlashAttention's, a stand-in would be a constant with
 
 import ast
 import copy
-import importlib.util
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
 from rope_triton.patching import source
-from rope_triton.patching.discovery import APPLY_FUNCTION, QK_NORM, Site, global_sites
-from rope_triton.patching.foreign import nested_code
+from rope_triton.patching.discovery import QK_NORM, Site
 from rope_triton.patching.pending import CASTS, METADATA, VIEWS
 from rope_triton.patching.probing import UnprovenError
+from rope_triton.patching.syntax import SCOPES, assigned, may_write, reads, sites_in
 
 ATTRIBUTE = "_rope_triton_prep"  # of a patched module, and the local variable that holds it
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-_STRAIGHT = (ast.Assign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Import, ast.ImportFrom, *_SCOPES)
 
 
 class Rewritten(NamedTuple):
@@ -66,6 +64,11 @@ def _parse(text: str, like: ast.AST) -> ast.stmt:
     return statement
 
 
+def _finishing(pending: list[str], needed: set[str], like: ast.AST) -> list[ast.stmt]:
+    names = "".join(f"{name}, " for name in pending if name in needed)
+    return [_parse(f"{names} = {ATTRIBUTE}.finish({names})", like)] if names else []
+
+
 def _prep_call(method: str, args: list[ast.expr], like: ast.expr) -> ast.Call:
     function = ast.Attribute(ast.Name(ATTRIBUTE, ast.Load()), method, ast.Load())
     return ast.copy_location(ast.Call(function, args, []), like)
@@ -75,7 +78,7 @@ class _Rewriter(ast.NodeTransformer):
     """Visiting an expression gives one whose value is no stand-in; `deferred` allows one."""
 
     def __init__(self, function: FunctionType, definition: ast.FunctionDef, owner: str) -> None:
-        self.owner, self.sites = owner, dict(_sites(function, definition))
+        self.owner, self.sites = owner, dict(sites_in(function, definition))
         self.captured = set(function.__code__.co_cellvars)  # closures could read these at any time
         self.torch_names = {name for name, x in function.__globals__.items() if x is torch}
         self.pending: list[str] = []  # the variables that may hold stand-ins
@@ -88,48 +91,49 @@ class _Rewriter(ast.NodeTransformer):
         """`later` has the variables that are read after the block; `bound`, those sure to exist."""
         result: list[ast.stmt] = []
         for i, statement in enumerate(statements):
-            after = later | _reads(*statements[i + 1 :])
+            after = later | reads(*statements[i + 1 :])
             head = statement.test if isinstance(statement, ast.If) else statement
             # A stand-in that is used now and again later would be computed twice.
-            reused = _reads(head) & after - _assigned(statement)
-            self.escapes = _may_write(head) or bool(reused & set(self.pending))
+            reused = reads(head) & after - assigned(statement)
+            self.escapes = may_write(head) or bool(reused & set(self.pending))
             self.statement(copy.deepcopy(head))
             if self.escapes:
-                result += self.finishing(after | _reads(statement), statement)
+                result += _finishing(self.pending, after | reads(statement), statement)
                 self.pending, self.turned = [], set()
             if isinstance(statement, ast.If):
                 statement.test = self.visit(statement.test)
                 self.branches(statement, after, bound)
                 result.append(statement)
                 continue
-            turns = _reads(statement) & {*self.sites, *self.turned.intersection(self.pending)}
+            turns = reads(statement) & {*self.sites, *self.turned.intersection(self.pending)}
             rewritten, now_pending = self.statement(statement)
             self.turned.update(now_pending if turns else ())
             result.append(rewritten)
-            bound |= _assigned(statement)
-            bound -= _reads(statement) if isinstance(statement, ast.Delete) else set()
-            self.pending = [x for x in self.pending if x not in _assigned(statement)] + now_pending
+            bound |= assigned(statement)
+            bound -= reads(statement) if isinstance(statement, ast.Delete) else set()
+            self.pending = [x for x in self.pending if x not in assigned(statement)] + now_pending
         return result
 
     def branches(self, choice: ast.If, later: set[str], bound: set[str]) -> None:
-        before, turned, ends = self.pending, self.turned, []
+        before, turned = self.pending, self.turned
+        pending_after, turned_after, bound_after = [], set(), []
         for body in (choice.body, choice.orelse):
-            self.pending, self.turned, own = list(before), set(turned), set(bound)
-            body[:] = self.block(body, later, own)
-            ends.append((body, self.pending, own, self.turned))
-        self.turned = ends[0][3] | ends[1][3]
-        bound |= ends[0][2] & ends[1][2]
-        for body, self.pending, *_ in ends:  # noqa: B020
-            body += self.finishing(later - bound, choice)
-        self.pending = [x for x in dict.fromkeys(ends[0][1] + ends[1][1]) if x in bound]
-
-    def finishing(self, needed: set[str], like: ast.AST) -> list[ast.stmt]:
-        names = "".join(f"{name}, " for name in self.pending if name in needed)
-        return [_parse(f"{names} = {ATTRIBUTE}.finish({names})", like)] if names else []
+            self.pending, self.turned = list(before), set(turned)
+            bound_after.append(set(bound))
+            body[:] = self.block(body, later, bound_after[-1])
+            pending_after.append(self.pending)
+            turned_after |= self.turned
+        bound.clear()
+        bound.update(set.intersection(*bound_after))
+        # A variable that only one branch sets cannot be named after both.
+        for body, pending in zip((choice.body, choice.orelse), pending_after, strict=True):
+            body += _finishing([x for x in pending if x not in bound], later, choice)
+        self.pending = [x for x in dict.fromkeys(itertools.chain(*pending_after)) if x in bound]
+        self.turned = turned_after
 
     def statement(self, node: Any) -> tuple[Any, list[str]]:
         """The node rewritten, and the variables in which it may put stand-ins."""
-        if not (isinstance(node, ast.Assign) and len(node.targets) == 1) or _may_write(node):
+        if not (isinstance(node, ast.Assign) and len(node.targets) == 1) or may_write(node):
             return self.visit(node), []
         target = node.targets[0]
         targets = target.elts if isinstance(target, ast.Tuple) else [target]
@@ -142,7 +146,7 @@ class _Rewriter(ast.NodeTransformer):
         return node, names
 
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, _SCOPES):
+        if isinstance(node, SCOPES):
             return node
         if (
             isinstance(node, ast.Attribute)
@@ -152,7 +156,7 @@ class _Rewriter(ast.NodeTransformer):
             return node
         if not (isinstance(node, ast.expr) and self.defers(node)):
             return self.generic_visit(node)
-        self.escapes |= bool(_reads(node) & set(self.pending))
+        self.escapes |= bool(reads(node) & set(self.pending))
         finished = _prep_call("finish", [self.deferred(node)], node)
         return ast.copy_location(ast.Subscript(finished, ast.Constant(0), ast.Load()), node)
 
@@ -242,62 +246,3 @@ class _Rewriter(ast.NodeTransformer):
             case ast.Call(ast.Name(name)):
                 return self.sites.get(name)
         return None
-
-
-def _sites(function: FunctionType, definition: ast.FunctionDef) -> Iterator[tuple[str, Site]]:
-    """The apply functions, by what the method calls them: global, imported or defined in it."""
-    scope, code = function.__globals__, function.__code__
-    yield from ((site.name, site) for site in global_sites(function))
-    nodes = list(ast.walk(definition))
-    for node in nodes:
-        if isinstance(node, ast.ImportFrom):
-            relative = "." * node.level + (node.module or "")
-            module = importlib.util.resolve_name(relative, scope.get("__package__"))
-            names = [x for x in node.names if APPLY_FUNCTION.search(x.name)]
-            yield from ((x.asname or x.name, Site(module, x.name)) for x in names)
-    inner = list(nested_code(code))[1:]
-    stored = {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
-    for node in nodes[1:]:
-        if isinstance(node, ast.FunctionDef) and APPLY_FUNCTION.search(name := node.name):
-            own, *others = (x for x in inner if x.co_name == name)
-            if not (others or own.co_freevars or node.decorator_list or name in stored):
-                yield name, Site(scope["__name__"], f"{code.co_qualname}.{name}")
-
-
-def _reads(*nodes: ast.AST) -> set[str]:
-    """The variables of which more is used than a stand-in can answer."""
-    names = set()
-    for node in nodes:
-        if isinstance(node, ast.Name):
-            names |= set() if isinstance(node.ctx, ast.Store) else {node.id}
-        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-            names |= {node.target.id} | _reads(node.value)
-        elif not (
-            isinstance(node, ast.Attribute)
-            and node.attr in METADATA
-            and isinstance(node.value, ast.Name)
-        ):
-            names |= _reads(*ast.iter_child_nodes(node))
-    return names
-
-
-def _assigned(statement: ast.stmt) -> set[str]:
-    targets = statement.targets if isinstance(statement, ast.Assign) else []
-    nodes = (node for target in targets for node in ast.walk(target))
-    return {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
-
-
-def _may_write(node: ast.AST) -> bool:
-    """Whether it may edit a tensor, or change a mode, that deferred work has yet to read."""
-    match node:
-        case ast.FunctionDef() | ast.Lambda():
-            return False
-        case ast.stmt() if not isinstance(node, _STRAIGHT):
-            return True
-        case ast.Subscript(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()) | ast.NamedExpr():
-            return True
-        case ast.keyword("out" | "inplace") | ast.Yield() | ast.YieldFrom():
-            return True
-        case ast.Call(ast.Attribute(attr=name) | ast.Name(name)) if name.endswith("_"):
-            return True
-    return any(map(_may_write, ast.iter_child_nodes(node)))

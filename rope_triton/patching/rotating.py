@@ -68,7 +68,9 @@ def match(
     # In a compiled graph, no version counter shows an edit in place.
     tag = None if is_compiling() else getattr(cos, ATTRIBUTE, None)
     if tag is None or not tag.holds_for(cos, sin):
-        tables = (cos, sin) if len(places) == 2 else cos if isinstance(cos, (tuple, list)) else [cos]
+        tables = (
+            (cos, sin) if len(places) == 2 else cos if isinstance(cos, (tuple, list)) else [cos]
+        )
         return q, k, *_find_turn(proof, call, tuple(tables), None)
     if (known := tag.turns.get(key := (id(proof.recipes), call))) is None:
         known = _find_turn(proof, call, tag.tables, tag)
@@ -140,7 +142,11 @@ def _fits(recipe: Recipe, shape: Any, k_shape: Any, table_shape: Any, width: int
 def is_autocast_to(dtype: torch.dtype, device: torch.device) -> bool:
     """The model would return a wider dtype, but under autocast attention rounds it back."""
     kind = device.type
-    return kind != "meta" and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == dtype
+    return (
+        kind != "meta"
+        and torch.is_autocast_enabled(kind)
+        and torch.get_autocast_dtype(kind) == dtype
+    )
 
 
 def _takes(x: Any, turn: Turn) -> bool:

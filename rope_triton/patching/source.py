@@ -51,6 +51,7 @@ def source_of(function: FunctionType) -> Source:
 
 def find(file: str, qualified_name: str) -> Source:
     """Raises `UnprovenError`."""
+    linecache.checkcache(file)
     scope: Any = _parse("".join(linecache.getlines(file)))
     imports, path = _imports(scope), []
     for name in qualified_name.split("."):
