@@ -20,7 +20,7 @@ class _TorchKernels(TorchDispatchMode):
     """Each op reads its inputs and writes its outputs once."""
 
     def __init__(self, moved: list[int]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.moved, self.is_paused = moved, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -104,6 +104,7 @@ def compiled_kernels(call: Callable[[], Any]) -> list[int]:
 
 
 def _counting_backend(moved: list[int]) -> Callable[..., Any]:
+    from torch._functorch._aot_autograd.utils import make_boxed_func
     from torch._inductor import compile_fx, config, ir
     from torch._inductor.graph import GraphLowering
 
@@ -125,7 +126,7 @@ def _counting_backend(moved: list[int]) -> Callable[..., Any]:
             except Exception as error:
                 if not isinstance(getattr(error, "inner_exception", error), _GeneratedError):
                     raise
-        return torch._functorch.aot_autograd.make_boxed_func(graph)
+        return make_boxed_func(graph)
 
     def backend(graph: Any, inputs: Any) -> Any:
         both_ways = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}

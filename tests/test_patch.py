@@ -289,5 +289,5 @@ def test_the_tables_are_freed_without_the_collector(model_type, monkeypatch):
 
 
 def test_importing_the_library_does_not_import_the_model_libraries():
-    script = "import sys, rope_triton; sys.exit('transformers' in sys.modules or 'diffusers' in sys.modules)"
+    script = "import sys, rope_triton; assert not {'transformers', 'diffusers'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -118,9 +118,9 @@ def test_it_steps_aside_where_inductor_needs_one_kernel(lacks, launches):
 def test_inductor_makes_no_more_passes_of_a_patched_layer(model, training):
     moved = {}
     for way in ("unpatched", "patched"):
-        with layer_cases.layer(model, way, 32, torch.bfloat16, DEVICE) as layer:
-            with torch.set_grad_enabled(training):
-                moved[way] = sum(layer_counts.compiled_kernels(layer)) / layer.bytes
+        case = layer_cases.layer(model, way, 32, torch.bfloat16, DEVICE)
+        with case as layer, torch.set_grad_enabled(training):
+            moved[way] = sum(layer_counts.compiled_kernels(layer)) / layer.bytes
     assert 2 <= moved["patched"] <= moved["unpatched"]
 
 

@@ -18,8 +18,8 @@ FRAMES, ROWS, COLUMNS = 2, 2, 3  # of patches
 _LIMITS = {
     r"(?!patch)\w*layers": 1,
     r"(\w+_)?(num|n)_(\w+_)?heads": 2,
-    r"(joint_attention|pooled_projection|text_embed|text|cap_feat|ffn|approximator_hidden)_dim": WIDTH,
-    r"caption_channels": WIDTH,
+    r"(joint_attention|pooled_projection|text_embed|text|cap_feat)_dim|caption_channels": WIDTH,
+    r"(ffn|approximator_hidden)_dim": WIDTH,
 }
 _SETTINGS = {
     "BriaTransformer2DModel": {"pooled_projection_dim": None},

@@ -175,7 +175,7 @@ def build(model_type, cls=None, **changes):
 
 
 def liven(model):
-    """Vary the weights that start as constants, so that no branch is dead and no two norms alike."""
+    """Vary the weights that start as constants, so that no branch is dead and no norms alike."""
     with torch.no_grad():
         for weight in model.parameters():
             if weight.is_floating_point() and (not weight.any() or (weight == 1).all()):

@@ -4,9 +4,9 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -37,9 +37,9 @@ class Method(NamedTuple):
     name: str
 
     @property
-    def function(self) -> FunctionType:
+    def function(self) -> Any:
         """Beneath its decorators."""
-        return inspect.unwrap(vars(self.cls)[self.name])  # type: ignore[no-any-return]
+        return inspect.unwrap(vars(self.cls)[self.name])
 
     def __str__(self) -> str:
         return f"{self.cls.__name__}.{self.name}"
@@ -55,7 +55,8 @@ def rotary_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 def layers(model: nn.Module) -> dict[str, tuple[nn.Module, list[Method]]]:
     """The modules that mention an apply function or a QK-norm, and the methods that do."""
-    methods_of, found = functools.cache(lambda cls: list(_methods(cls))), {}
+    methods_of: Callable[[type], list[Method]] = functools.cache(lambda cls: list(_methods(cls)))
+    found = {}
     for name, module in model.named_modules():
         methods = methods_of(type(module))
         if callable(processor := getattr(module, "processor", None)):

@@ -27,7 +27,7 @@ def is_ligers(function: Any) -> bool:
 
 
 def keeps_its_forward(module: nn.Module) -> bool:
-    """Whether calling the module computes what its class's `forward` does, with weights in place."""
+    """Whether a call computes what the class's `forward` does, with the weights in place."""
     state = module.__dict__
     if "forward" not in state:
         return True
@@ -48,7 +48,7 @@ def keeps_its_forward(module: nn.Module) -> bool:
 def runs_a_kernel(module: nn.Module) -> bool:
     """Whether a module that keeps its forward has another library compute it."""
     state = module.__dict__
-    forward = state["_old_forward"] if "_hf_hook" in state else module.forward
+    forward: Any = state["_old_forward"] if "_hf_hook" in state else module.forward
     return "_kernel_repo" in state or is_ligers(forward.__func__)
 
 

@@ -38,7 +38,7 @@ def _shortest(dtypes: tuple[torch.dtype, ...]) -> tuple[torch.dtype, ...]:
 
 
 class Keeper:
-    """An attribute and a forward pre-hook of the module. It also writes the module's report line."""
+    """An attribute and a forward pre-hook of the module, which also writes its report line."""
 
     def __init__(self) -> None:
         self.known: list[Tensor] = []  # fp32 frequencies that the module has held, on the CPU
@@ -63,12 +63,13 @@ class Keeper:
     def recover(self, module: nn.Module) -> None:
         """Replace each rounded buffer by the fp32 values that round to it."""
         self.lost.clear()
+        found: tuple[Tensor, tuple[torch.dtype, ...]] | None
         for name, x in buffers_of(module).items():
             if x.is_meta:  # whatever fills it will bring fp32 values
                 found = (x.float(), (x.dtype,)) if x.dtype in _NARROW else None
             elif _is_rounded(values := x.detach().to("cpu", torch.float32)):
-                # A checkpoint's own frequencies may be what the model was trained with.
-                is_derived = name in module._non_persistent_buffers_set
+                # A checkpoint's own may be what the model was trained with, as ESM's fp16 are.
+                is_derived = name in module._non_persistent_buffers_set or x.dtype is torch.bfloat16
                 sources = itertools.chain(self.known, _rebuilt(module) if is_derived else ())
                 found = _find_source(values, sources)
                 self.lost |= {name} if found is None else set()
@@ -135,19 +136,19 @@ class KeepsFrequencies(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         keeper = getattr(self, ATTRIBUTE, None)
         if keeper is None:
-            return super()._apply(fn, recurse)
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         keeper.remember(self)
         for name, casts in keeper.casts.items():
             witness = self.get_buffer(name).new_empty(0, dtype=casts[-1])
             keeper.casts[name] = _shortest((*casts, fn(witness).dtype))
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if any(x.dtype in _NARROW for x in buffers_of(self).values()):
             keeper.recover(self)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        keeper = getattr(self, ATTRIBUTE, None)
-        for name in keeper.casts if keeper else ():
+        keeper = getattr(self, ATTRIBUTE, None) or Keeper()
+        for name in keeper.casts:
             if prefix + name in destination:
                 destination[prefix + name] = keeper.as_cast(name, destination[prefix + name])

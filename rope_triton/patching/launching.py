@@ -44,7 +44,7 @@ class Work:
 
 def split_channels(x: Tensor, size: int = 0) -> Tensor:
     """Take a token's channels as heads, by default of a size that suits the kernel."""
-    return x.unflatten(-1, (-1, size or math.gcd(x.shape[-1], 128)))
+    return torch.unflatten(x, -1, (-1, size or math.gcd(x.shape[-1], 128)))
 
 
 def launch_all(works: Sequence[Work], outs: Sequence[Tensor | None]) -> list[Tensor]:
@@ -52,9 +52,9 @@ def launch_all(works: Sequence[Work], outs: Sequence[Tensor | None]) -> list[Ten
     results: list[Any] = [None] * len(works)
     for i, q in enumerate(works):
         for j in range(i + 1, len(works)):
-            if results[i] is None is results[j] and (outs[i] is None) == (outs[j] is None):
-                if (layout := common_layout(q, works[j])) is not None:
-                    results[i], results[j] = launch(layout, q, works[j], outs[i], outs[j])
+            are_free = results[i] is None is results[j] and (outs[i] is None) == (outs[j] is None)
+            if are_free and (layout := common_layout(q, works[j])) is not None:
+                results[i], results[j] = launch(layout, q, works[j], outs[i], outs[j])
         if results[i] is None:
             results[i] = launch(_layout_of(q), q, None, outs[i], None)[0]
     return results
@@ -95,13 +95,14 @@ def _are_alike(q: Work, k: Work, head_dim: int) -> bool:
     return (
         (q.turn is k.turn or (q.turn is not None and k.turn is not None and q.turn.equals(k.turn)))
         and (x.dtype, x.device, x.ndim) == (y.dtype, y.device, y.ndim)
-        and all([x.shape[dim] == y.shape[dim] for dim in range(x.ndim) if dim != head_dim])
+        and all(x.shape[dim] == y.shape[dim] for dim in range(x.ndim) if dim != head_dim)
     )
 
 
 def launch(
     layout: Any, q: Work, k: Work | None, q_out: Tensor | None, k_out: Tensor | None
 ) -> tuple[Any, Any]:
+    x: Any
     x, y, turn = q.x, None if k is None else k.x, q.turn
     freqs = positions = axes = None
     pairing: Any = "half"
@@ -118,7 +119,7 @@ def launch(
     if size:
         x, y, q_out, k_out = (
             None if each is None else split_channels(each, size) for each in (x, y, q_out, k_out)
-        )  # type: ignore[assignment]
+        )
         if freqs is not None and freqs.cos.ndim == 3:
             cos, sin = (table.unflatten(-1, (x.shape[-2], -1)) for table in freqs[:2])
             freqs = CosSin(cos, sin, freqs.per_channel)

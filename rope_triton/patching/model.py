@@ -83,7 +83,8 @@ def _parts(model: Any) -> dict[str, nn.Module]:
     components = getattr(model, "components", None)
     if not isinstance(components, dict):
         raise TypeError(
-            f"model must be a torch.nn.Module, got {describe(model)}; a diffusers pipeline will do too"
+            f"model must be a torch.nn.Module, got {describe(model)}; "
+            "a diffusers pipeline will do too"
         )
     return {f"{name}.": x for name, x in components.items() if isinstance(x, nn.Module)}
 
@@ -195,8 +196,8 @@ class _Patcher:
             if methods := [method for method in methods if method in self.rewritten]:
                 vars(module)[rewriting.ATTRIBUTE] = prep.Prep(methods, self.report)
                 self.report.layers += 1
-            names = {x for method in methods for x in self.rewritten[method].norms}
-            for attribute in sorted(names, reverse=True):  # q before k
+            called = {x for method in methods for x in self.rewritten[method].norms}
+            for attribute in sorted(called, reverse=True):  # q before k
                 norm = getattr(module, attribute, None)
                 if isinstance(norm, nn.Module) and not isinstance(norm, nn.Identity):
                     norms[f"{name}.{attribute}".lstrip(".")] = norm

@@ -55,7 +55,7 @@ def _probe(module: nn.Module) -> NormProof:
     eps_names = [name for name in _EPS_NAMES if name in vars(module)]
     if not eps_names:
         raise UnprovenError("it is no norm with an eps")
-    shape = getattr(module, "normalized_shape", ()) if weight is None else weight.shape
+    shape: Any = getattr(module, "normalized_shape", ()) if weight is None else weight.shape
     width = shape[-1] if shape else None
     if len(shape) > 2 or (width or 0) > MAX_NORMED_TOKEN:
         raise UnprovenError(f"the kernel has no norm of shape {list(shape)}")

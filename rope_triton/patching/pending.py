@@ -173,7 +173,7 @@ def fits_the_kernel(x: Tensor) -> bool:
 def _span(index: Any, shape: torch.Size) -> tuple[int, tuple[int, int] | None]:
     """The one dimension that an index narrows, and to what."""
     slices = index if type(index) is tuple else (index,)
-    if len(slices) > len(shape) or not all([type(x) is slice and x.step is None for x in slices]):
+    if len(slices) > len(shape) or not all(type(x) is slice and x.step is None for x in slices):
         return 0, None
     dims = [i for i, x in enumerate(slices) if x.start is not None or x.stop is not None]
     if len(dims) != 1:
@@ -183,7 +183,7 @@ def _span(index: Any, shape: torch.Size) -> tuple[int, tuple[int, int] | None]:
         0 if chosen.start is None else chosen.start,
         length if chosen.stop is None else chosen.stop,
     )
-    if not all([isinstance(end, (int, torch.SymInt)) for end in ends]):
+    if not all(isinstance(end, (int, torch.SymInt)) for end in ends):
         return 0, None
     begin, end = (x + length if x < 0 else x for x in ends)
     return dims[0], (begin, end) if 0 <= begin < end <= length else None
@@ -193,9 +193,9 @@ def join(parts: Sequence[Any], dim: int = 0) -> Any:
     """`torch.cat`."""
     first = parts[0]
     along = dim % first.ndim
-    alike = all([_can_join(first, part, along) for part in parts])
-    if not (alike and any([isinstance(part, Pending) for part in parts])):
-        return torch.cat(finish(*parts), dim)
+    alike = all(_can_join(first, part, along) for part in parts)
+    if not (alike and any(isinstance(part, Pending) for part in parts)):
+        return torch.cat(list(finish(*parts)), dim)
     if len(parts) == 2 and _are_the_whole(parts[0], parts[1], along):
         turning = parts[0] if parts[1].turn is None else parts[1]
         turn = turning.turn
@@ -214,7 +214,7 @@ def _can_join(first: Any, part: Any, along: int) -> bool:
         (isinstance(part, Pending) or type(part) is Tensor)
         and along < len(own) - 1 == len(shape) - 1
         and (part.dtype, part.device) == (first.dtype, first.device)
-        and all([own[dim] == shape[dim] for dim in range(len(own)) if dim != along])
+        and all(own[dim] == shape[dim] for dim in range(len(own)) if dim != along)
     )
 
 
@@ -251,7 +251,8 @@ def finish(*values: Any) -> Sequence[Any]:
             elif place is not None:
                 place.copy_(part)
 
-    done, results = launch_all(works, outs), []
+    done = launch_all(works, outs)
+    results: list[Any] = []
     for value, whole in zip(values, wholes, strict=True):
         if isinstance(value, Joined):
             parts = [done.pop(0) if isinstance(part, Pending) else part for part in value.parts]

@@ -3,7 +3,6 @@
 import contextlib
 import weakref
 from collections.abc import Sequence
-from types import FunctionType
 from typing import Any
 
 from torch.compiler import is_compiling
@@ -19,7 +18,7 @@ from rope_triton.patching.rewriting import Rewritten, rewrite
 from rope_triton.patching.rotating import defer_rotation, unwrapped
 from rope_triton.patching.tracing import TracedPrep
 
-_rewritten: "weakref.WeakKeyDictionary[FunctionType, Rewritten]" = weakref.WeakKeyDictionary()
+_rewritten: "weakref.WeakKeyDictionary[Any, Rewritten]" = weakref.WeakKeyDictionary()
 
 
 def rewritten(method: Method) -> Rewritten:
@@ -36,7 +35,7 @@ class Prep:
     def __init__(self, methods: Sequence[Method], report: PatchReport) -> None:
         self.methods, self.report = methods, report
         self.proofs: dict[str, Proof] = {}
-        # A pickle may be loaded under another version of the library, whose code then stays its own.
+        # A pickle may be loaded under another transformers, whose code then stays its own.
         for method in methods:
             with contextlib.suppress(UnprovenError, KeyError):
                 self._adopt(method)

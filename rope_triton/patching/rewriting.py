@@ -222,7 +222,7 @@ class _Rewriter(ast.NodeTransformer):
         return is_read and node.id in self.pending  # type: ignore[attr-defined]
 
     def is_turned(self, node: ast.AST) -> bool:
-        """A view would finish such a stand-in alone, where a statement finishes q and k together."""
+        """A view would finish such a stand-in alone; a statement finishes q and k together."""
         return isinstance(node, ast.Name) and node.id in self.turned
 
     def is_norm(self, node: ast.AST) -> bool:

@@ -76,14 +76,14 @@ def match(
         known = _find_turn(proof, call, tag.tables, tag)
         if known[0] is not None and (x.dtype is cos.dtype or not known[0].recipe.promotes):
             tag.turns[key] = known
-    return q, k, *known
+    return q, k, known[0], known[1]
 
 
 def _find_turn(
     proof: Proof, call: tuple[Any, ...], tables: tuple[Any, ...], tag: Tag | None
 ) -> tuple[Turn | None, str]:
     variant, is_alone, shape, k_shape, dtype, k_dtype, device, k_device = call
-    if not (0 < len(tables) <= 2 and all([isinstance(table, Tensor) for table in tables])):
+    if not (0 < len(tables) <= 2 and all(isinstance(table, Tensor) for table in tables)):
         return None, "an argument is no tensor"
     cos, sin, table_shape = tables[0], tables[-1], tables[0].shape
     if dtype not in ACTIVATIONS:
@@ -101,8 +101,8 @@ def _find_turn(
         width = table_shape[-1] * (2 if recipe.reads in ("single", "complex") else 1)
         if not _fits(recipe, shape, k_shape, table_shape, width):
             continue
-        widest = torch.promote_types(torch.promote_types(cos.dtype, sin.dtype), dtype)
-        if recipe.promotes and widest != dtype and not is_autocast_to(dtype, device):
+        is_wider = not all(x.dtype is dtype or x.dtype.itemsize < dtype.itemsize for x in tables)
+        if recipe.promotes and is_wider and not is_autocast_to(dtype, device):
             return None, "the function would return a wider dtype than q's"
         start = shape[-1] - width if recipe.turns_last else 0
         first_row = table_shape[recipe.table_token_dim] - shape[recipe.token_dim]
@@ -155,7 +155,7 @@ def _takes(x: Any, turn: Turn) -> bool:
         layout = turn.recipe.layout
         return x.turn is None and (not x.head_dim or layout[x.head_dim] == "h")
     if isinstance(x, Joined):
-        return x.along == turn.recipe.token_dim and all([_takes(part, turn) for part in x.parts])
+        return x.along == turn.recipe.token_dim and all(_takes(part, turn) for part in x.parts)
     return True
 
 

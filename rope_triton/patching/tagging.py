@@ -45,7 +45,8 @@ class Tagger:
             isinstance(positions, Tensor) and foreign.keeps_its_forward(module)
         ):
             return output
-        tables = (output,) if known.form == "complex" else output[:: -1 if known.sin_first else 1]
+        tables: tuple[Tensor, ...] = (output,) if known.form == "complex" else output
+        tables = tables[::-1] if known.sin_first else tables
         if tables[0].ndim not in known.ranks:
             return output
 

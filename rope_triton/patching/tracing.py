@@ -29,11 +29,11 @@ def kernel_wins(work: Any) -> bool:
         return False
     if first.turn.recipe.reads == "complex" or not inductor_fuses_cat(first.x.device):
         return True  # it cannot fuse the rotation at all
-    return first is work and first.norm is not None
+    return first.norm is not None
 
 
 class BothWays(StandIn):
-    """A stand-in, and the result of the model's own code; None where that is Liger's or the like."""
+    """A stand-in, and the result of the model's own code, unless that is Liger's or the like."""
 
     __slots__ = ("calls", "ours", "own", "x")
 
@@ -81,7 +81,7 @@ class TracedPrep:
         return BothWays(ours, own, self._note(NORMS, outcome, [x]))
 
     def join(self, parts: Sequence[Any], dim: int = 0) -> Any:
-        if not any([isinstance(part, BothWays) for part in parts]):
+        if not any(isinstance(part, BothWays) for part in parts):
             return torch.cat(list(parts), dim)
         own = torch.cat(_own(parts), dim) if _has_own(parts) else None
         return BothWays(join(_ours(parts), dim), own, _calls(parts))
@@ -116,7 +116,7 @@ def _own(values: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _has_own(values: Sequence[Any]) -> bool:
-    return all([x.own is not None for x in values if isinstance(x, BothWays)])
+    return all(x.own is not None for x in values if isinstance(x, BothWays))
 
 
 def _calls(values: Sequence[Any]) -> tuple[int, ...]:
