@@ -1,7 +1,6 @@
 """A patched model gives the same results, however it is run, copied or stored."""
 
 import copy
-import importlib.util
 import inspect
 import pickle
 import subprocess
@@ -128,10 +127,13 @@ def test_a_pickle_patches_the_code_again(launches):
 @pytest.mark.versions
 @pytest.mark.parametrize("path", sorted(STORED.glob("llama-*.pt")), ids=lambda path: path.stem)
 def test_a_pickle_of_the_first_release(path, launches):
-    has_kernels = importlib.util.find_spec("kernels") is not None
-    if path.stem.endswith("-kernels") and not has_kernels:
-        pytest.skip("transformers needs the `kernels` package to load it")
-    stored = torch.load(path, weights_only=False)
+    has_kernels = isinstance(qwen3.apply_rotary_pos_emb, torch.nn.Module)
+    try:
+        stored = torch.load(path, weights_only=False)
+    except ModuleNotFoundError as error:
+        if has_kernels or not error.name.startswith("kernels"):
+            raise
+        pytest.skip("transformers itself needs the `kernels` package to load it")
     model = stored["model"].to(DEVICE)
     report = report_of(model)
     if path.stem == f"llama-{transformers.__version__}{'-kernels' * has_kernels}":

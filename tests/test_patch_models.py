@@ -47,6 +47,8 @@ def slow(*case):
 )
 def test_the_same_results_from_the_kernel(model_type, angles, launches, norms, monkeypatch):
     """The counts are for each layer."""
+    if model_sweep.tiny_models.model_class(model_type) is None:
+        pytest.skip("this transformers has no such model")
     monkeypatch.setattr(model_sweep.tiny_models, "LAYERS", 1)
     outcome = model_sweep.check(model_type)
     assert (outcome.status, outcome.detail) == (model_sweep.PATCHED, angles)

@@ -28,7 +28,7 @@ HEADS, WIDTH = 2, 8
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="it counts in the interpreter")
 def test_a_qwen3_layer_is_one_launch_and_five_passes():
-    with layer_cases.layer("Qwen3", "patched", 8, torch.bfloat16, DEVICE) as layer:
+    with layer_cases.layer("Qwen3", "patched", 16, torch.bfloat16, DEVICE) as layer:
         with layer_counts.eager_kernels() as forward, layer_counts.saved_storages() as saved:
             results = layer()
         gradients = [torch.randn_like(x) for x in results]
