@@ -58,7 +58,9 @@ def test_fullgraph_compile_after_an_unpatched_twin(backend, launches):
     assert report_of(model).kernel_calls == 3  # two norms and a rotation, as they were traced
 
 
-@pytest.mark.parametrize("model_type", ["gemma3_text", "olmo3"])
+@pytest.mark.parametrize(
+    "model_type", ["gemma3_text", pytest.param("olmo3", marks=pytest.mark.slow)]
+)
 def test_compile_with_dynamic_shapes(model_type, launches):
     model, plain = twins(model_type)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")

@@ -24,15 +24,15 @@ def slow(*case):
 @pytest.mark.parametrize(
     ("model_type", "angles", "launches", "norms"),
     [
-        ("phi3", EXACT, 1, 0),  # views of one projection
+        slow("phi3", EXACT, 1, 0),  # views of one projection
         ("gpt_neox", EXACT, 1, 0),  # only the first channels turn
         ("glm", EXACT, 1, 0),  # neighbours pair, from tables that repeat in halves
         ("deepseek_v3", EXACT, 1, 0),  # reads neighbours and writes halves
         ("deepseek_v2", EXACT, 1, 0),  # complex tables
-        ("gpt_oss", EXACT, 1, 0),  # half-width tables, and YaRN
+        slow("gpt_oss", EXACT, 1, 0),  # half-width tables, and YaRN
         ("gemma3_text", EXACT, 1, 2),  # 1 + weight, and frequencies for each layer type
         ("olmo3", EXACT, 1, 2),  # one norm over all heads
-        ("chameleon", EXACT, 1, 2),  # a LayerNorm with weights for each head
+        slow("chameleon", EXACT, 1, 2),  # a LayerNorm with weights for each head
         ("nanochat", EXACT, 1, 2),  # turns backwards, and then norms without weights
         ("hunyuan_vl_text", TABLES, 1, 2),  # a pair's two channels have different angles
         ("qwen3_vl_text", EXACT, 1, 2),  # interleaved position axes
