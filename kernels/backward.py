@@ -77,7 +77,7 @@ def backward_team(
 
     The compiler drops every term that nothing stores.
     """
-    sequences, share = survey_sequences(batch), find_share(batch, team, batch.tile_rows)
+    sequences, share = survey_sequences(batch), find_share(batch, team)
     token_block = tl.program_id(0) // batch.programs
     d_freqs, d_norms = no_turn_terms(batch, rotation)[0], ()
     for t in tl.static_range(team.size):

@@ -10,6 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from rope_triton.kernels.angles import Angles, find_angles, turn
 from rope_triton.kernels.channels import (
     Selection,
+    as_fp32,
     find_heads,
     load_gain,
     load_heads,
@@ -67,7 +68,7 @@ def forward_team(
     cache: Cache | None,
     overwrites: tl.constexpr,
 ) -> None:
-    sequences, share = survey_sequences(batch), find_share(batch, team, batch.tile_rows)
+    sequences, share = survey_sequences(batch), find_share(batch, team)
     tile = tl.program_id(0) // batch.programs
     tokens = find_tokens(batch, tile, sequences.begin, sequences.end)
     own = Selection(tokens.batch, tokens.row, 0, tokens.live)
@@ -207,5 +208,13 @@ def as_copied(y: tl.tuple, heads: Heads, scale: tl.tensor | None) -> tl.tuple:
     copied = ()
     for chunk in tl.static_range(len(y)):
         x = y[chunk].to(heads.source.base.dtype.element_ty)
-        copied += (x if scale is None else tl.div_rn(x.to(tl.float32), scale),)
+        copied += (x if scale is None else divided(as_fp32(x), scale),)
     return copied
+
+
+@triton.jit
+def divided(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """One step from the reciprocal gives the rounded quotient, at a third of `div_rn`'s cost."""
+    reciprocal = tl.div_rn(tl.full((), 1.0, tl.float32), scale)
+    rough = tl.clamp(x * reciprocal, -1e30, 1e30)  # or an infinity would come out NaN
+    return tl.fma(tl.fma(rough, scale, x * -1.0), reciprocal * -1.0, rough)

@@ -66,14 +66,18 @@ def fold_heads(sums: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def fold_lanes(sums: tl.tensor, ordered: tl.constexpr) -> tl.tensor:
-    """`fold_heads` goes on, across the lanes of a [token, lane] tile."""
-    if not ordered:
-        total = tl.sum(sums, 1, keep_dims=True)
-    elif sums.shape[1] == 1:
-        total = sums
+    """`fold_heads` goes on across the tile rows, down to a scalar."""
+    if not ordered or sums.numel <= 2:
+        total = tl.sum(sums)
     else:
-        total = fold_lanes(tl.sum(sums.reshape(sums.shape[0], 2, sums.shape[1] // 2), 1), True)
+        total = fold_lanes(tl.sum(sums.reshape(2, sums.numel // 2), 0), True)
     return total
+
+
+@triton.jit
+def over_count(total: tl.tensor, batch: Batch, heads: Heads, norm: Norm) -> tl.tensor:
+    count: tl.constexpr = heads.heads * batch.freq_rows if norm.over_token else 1
+    return total * (1.0 / (heads.span.size * count))
 
 
 @triton.jit
@@ -85,10 +89,29 @@ def mean(
         sums += (head_sum(xs[i], None if ys is None else ys[i], heads.span, ordered),)
     total = fold_heads(sums)
     if batch.lanes > 1:
-        by_token = total.reshape(batch.tile_rows // batch.lanes, batch.lanes)
-        total = fold_lanes(by_token, ordered).broadcast_to(by_token.shape).reshape(total.shape)
-    count: tl.constexpr = heads.heads * batch.freq_rows if norm.over_token else 1
-    return total * (1.0 / (heads.span.size * count))
+        total = fold_lanes(total, ordered)
+    return over_count(total, batch, heads, norm)
+
+
+@triton.jit
+def fixed_point_mean(xs: tl.tuple, batch: Batch, heads: Heads, norm: Norm) -> tl.tensor:
+    """Integers add up to the same in any order.
+
+    One ordered tree that feeds another makes Triton move whole heads into single threads.
+    """
+    largest = tl.full((batch.tile_rows, 1), 1e-28, tl.float32)
+    for i in tl.static_range(len(xs)):
+        for chunk in tl.static_range(len(xs[i])):
+            largest = tl.maximum(largest, tl.max(tl.abs(xs[i][chunk]), 1, keep_dims=True))
+    if batch.lanes > 1:
+        largest = tl.max(largest)
+    scale, total = 2.0**30 / largest, tl.zeros((batch.tile_rows, 1), tl.int64)
+    for i in tl.static_range(len(xs)):
+        for chunk in tl.static_range(len(xs[i])):
+            total += tl.sum((xs[i][chunk] * scale).to(tl.int32).to(tl.int64), 1, keep_dims=True)
+    if batch.lanes > 1:
+        total = tl.sum(total)
+    return over_count(tl.div_rn(total.to(tl.float32), scale), batch, heads, norm)
 
 
 @triton.jit
@@ -96,7 +119,11 @@ def centered(
     xs: tl.tuple, which: tl.tuple, batch: Batch, heads: Heads, norm: Norm, ordered: tl.constexpr
 ) -> tl.tuple:
     """The tile's padding stays zero."""
-    average, exist = mean(xs, None, batch, heads, norm, ordered), channels_exist(heads.span)
+    if ordered:
+        average = fixed_point_mean(xs, batch, heads, norm)
+    else:
+        average = mean(xs, None, batch, heads, norm, False)
+    exist = channels_exist(heads.span)
     ys = ()
     for i in tl.static_range(len(xs)):
         y = ()

@@ -79,7 +79,7 @@ class Batch(NamedTuple):
     sequences: Value
     tile_rows: Constant
     parts: Constant  # tile rows that one token's pairs are folded into
-    lanes: Constant  # tile rows that one token's heads are folded into
+    lanes: Constant  # 1, or `tile_rows` where those all hold one token's heads
     steps: Constant  # backward only: tiles that a program goes through
     freq_rows: Constant
     teams: Constant

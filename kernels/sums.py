@@ -53,11 +53,7 @@ def no_norm_terms(batch: Batch, heads: Heads, norm: Norm | None) -> tl.tuple:
 @triton.jit
 def over_tokens(x: tl.tensor, batch: Batch) -> tl.tensor:
     """[lane, channel]"""
-    if batch.lanes == 1:
-        total = tl.sum(x, 0, keep_dims=True)
-    else:
-        total = tl.sum(x.reshape(x.shape[0] // batch.lanes, batch.lanes, x.shape[1]), 0)
-    return total
+    return x if batch.lanes > 1 else tl.sum(x, 0, keep_dims=True)
 
 
 @triton.jit
@@ -71,7 +67,7 @@ def store_norm_sums(
     order: Order,
     norm: Norm,
 ) -> None:
-    share = find_share(batch, team, batch.lanes)
+    share = find_share(batch, team)
     which = find_heads(batch, team, heads, share)
     adjacent: tl.constexpr = order.writes_adjacent if norm.after else order.reads_adjacent
     for i in tl.static_range(len(terms)):
@@ -97,7 +93,7 @@ def store_freq_sums(
     team: Team,
     rotation: Rotation,
 ) -> None:
-    share, pair = find_share(batch, team, batch.lanes), tl.arange(0, terms.shape[1])[None, :]
+    share, pair = find_share(batch, team), tl.arange(0, terms.shape[1])[None, :]
     start = address(sums.freqs, token_block, share.freq_row, team.first_share + share.number)
     tl.store(start + pair, over_tokens(terms, batch), share.exists & (pair < rotation.span.pairs))
 

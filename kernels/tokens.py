@@ -2,7 +2,8 @@
 
 Every tile in these kernels is [tile row, channel], for one head. A program unrolls a few heads of q
 and of k, so each thread meets the same token and channels in all and computes their angles once.
-A tile row is usually a token. For a norm over a whole token, it is one lane of that token's heads.
+A tile row is usually a token. Where a norm over a whole token needs more heads than a thread can
+hold, a tile is one token, and each of its rows is a lane with some of the heads.
 """
 
 from typing import NamedTuple
@@ -52,10 +53,10 @@ def is_in(batch: Batch, team: Team) -> tl.tensor:
 
 
 @triton.jit
-def find_share(batch: Batch, team: Team, rows: tl.constexpr) -> Share:
+def find_share(batch: Batch, team: Team) -> Share:
     """Neighbouring programs take neighbouring heads, which usually lie together in memory."""
     if batch.lanes > 1:
-        member = tl.arange(0, rows)[:, None] % batch.lanes
+        member = tl.arange(0, batch.lanes)[:, None]
         exists = member < batch.freq_rows * team.shares
     else:
         member = tl.program_id(0) % batch.programs - team.first_program
@@ -83,8 +84,7 @@ def find_tokens(batch: Batch, tile: tl.tensor, begin: tl.tensor, end: tl.tensor)
     """The tokens of a tile. Those from `begin` to `end` lie in a sequence."""
     tile_row = tl.arange(0, batch.tile_rows)[:, None]
     if batch.lanes > 1:
-        flat = tile * (batch.tile_rows // batch.lanes) + tile_row // batch.lanes
-        part = tl.zeros_like(flat)
+        flat, part = tile + tl.zeros_like(tile_row), tl.zeros_like(tile_row)
     else:
         tile_row += tile * batch.tile_rows
         flat, part = tile_row // batch.parts, tile_row % batch.parts

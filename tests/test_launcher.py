@@ -10,13 +10,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
+from triton.backends.amd.driver import HIPLauncher
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.runtime import _allocation
 
 import rope_triton as rt
-from bench.recording_driver import TARGETS, forget_everything, recording, stack_bytes
+from bench.recording_driver import TARGETS, forget_everything, opcodes, recording, stack_bytes
 from rope_triton._core import modes
-from rope_triton._launch import runtime, tile_store, tiles
+from rope_triton._launch import plans, runtime, tile_store, tiles
 from rope_triton.cli import main
 
 pytestmark = pytest.mark.skipif(runtime.INTERPRETED, reason="needs TRITON_INTERPRET=0")
@@ -155,33 +156,160 @@ def test_a_misaligned_pointer_gets_its_own_kernel(gpu):
     ]
 
 
-def test_a_profilers_launch_hook_is_honoured(gpu, monkeypatch):
+@pytest.mark.parametrize("hook", ["launch_enter_hook", "launch_exit_hook"])
+def test_a_profilers_launch_hook_is_honoured(gpu, hook, monkeypatch):
     ROPE(*heads(1), layout="thd")
-    seen = []
-    monkeypatch.setattr(type(gpu.kernels[0]), "launch_metadata", lambda *_: seen.append(1))
-    monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", print)
+    received = []
+    monkeypatch.setattr(gpu.kernels[0], "_run", lambda *args: received.extend(args[7:9]))
+    monkeypatch.setattr(triton.knobs.runtime, hook, print)
     ROPE(*heads(1), layout="thd")
-    assert seen
+    assert print in received
 
 
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    ("knobs", "name", "value"),
+    [
+        (triton.knobs.runtime, "debug", True),
+        (triton.knobs.compilation, "instrumentation_mode", "on"),
+    ],
+)
+def test_debugging_and_instrumentation_reach_the_kernel(gpu, knobs, name, value, monkeypatch):
+    ROPE(*heads(1), layout="thd")
+    with monkeypatch.context() as patch:
+        patch.setattr(knobs, name, value)
+        ROPE(*heads(1), layout="thd")
+    ROPE(*heads(1), layout="thd")
+    usual, special = gpu.kernels
+    assert getattr(special.metadata, name) == value != getattr(usual.metadata, name)
+    assert [x.function for x in gpu.launches] == [usual.function, special.function, usual.function]
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("kind", [CudaLauncher, HIPLauncher])
 @pytest.mark.parametrize("scratch", [0, 64])
-def test_the_bare_launcher_gets_what_tritons_would_pass_it(scratch, monkeypatch):
-    class Launcher(CudaLauncher):
+def test_the_bare_launcher_gets_what_tritons_would_pass_it(kind, scratch, monkeypatch):
+    class Launcher(kind):
         def __init__(self):
             self.launch = lambda *args: received.append(args)
-            self.num_ctas, self.global_scratch_size, self.launch_pdl = 1, scratch, True
+            self.num_ctas, self.profile_scratch_size, self.launch_pdl = 1, scratch, True
 
         def __getattr__(self, name):
             return object.__getattribute__(self, name) if name.startswith("__") else 0
 
     received, launcher, given = [], Launcher(), (1234, (4, 1, 0), None, None, None)
-    monkeypatch.setattr(_allocation, "_allocator", SimpleNamespace(get=lambda: lambda *_: []))
+    allocator = SimpleNamespace(get=lambda: lambda *_: [])
+    monkeypatch.setattr(_allocation, "_profile_allocator", allocator)
+    monkeypatch.setattr(_allocation, "has_profile_allocator", lambda: True, raising=False)
     with recording("sm_90"):
-        run, constants, takes_tuple = runtime.bare_launcher(launcher, given)
+        run, before, after, takes_tuple = runtime.bare_launcher(launcher, given)
         launcher(9, 1, 1, 77, *given, 5, 6.0)
-        run(9, 1, 1, 77, *constants, *([(5, 6.0)] if takes_tuple else (5, 6.0)))
+        run(*before, 9, 1, 1, 77, *after, *([(5, 6.0)] if takes_tuple else (5, 6.0)))
     assert run is (launcher if scratch else launcher.launch)
     assert received[0] == received[1]
+
+
+@pytest.mark.parametrize("kind", ["tables", "cache", "fp8"])
+def test_the_tuner_times_the_call_that_will_run(gpu, tuning, kind):
+    ROPE(*heads(256), layout="thd", inplace=True)
+    gpu.launches.clear()
+    if kind == "tables":
+        tables = rt.CosSin(*torch.empty(2, 9, 64))
+        rt.apply_rope_(*heads(256), tables, torch.zeros(256, dtype=torch.int32), layout="thd")
+    else:
+        serve(torch.float8_e5m2 if kind == "fp8" else torch.bfloat16, 256)
+    *timed, real = gpu.launches
+    assert len(timed) == len(MEDIUM.tiles)
+    assert real.function is timed[0].function
+
+
+def test_a_new_length_makes_no_plan(gpu):
+    def call(batch, length, rows):
+        qkv = torch.empty(batch, 6, length, 16, dtype=torch.bfloat16)
+        tables, positions = rt.CosSin(*torch.empty(2, rows, 8)), torch.empty(batch, length).long()
+        rt.apply_rope_(qkv[:, :4], qkv[:, 4:5], tables, positions, layout="bhsd")
+        sum(
+            rt.apply_rope_qkv(
+                qkv.requires_grad_(), tables, positions, layout="bhsd", num_kv_heads=1
+            )[1:]
+        ).sum().backward()
+        return sum(map(len, plans.known.values()))
+
+    counts = [
+        call(batch, length, batch + length) for length in range(1, 200) for batch in (1, 2, 5)
+    ]
+    assert counts[9] == counts[-1] < 12
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("tile", [TILES[0], TILES[-1]], ids=str)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_no_fp64_forward_or_backward(gpu, tile, dtype, use_tile):
+    use_tile(tile)
+    positions = torch.zeros(64, dtype=dtype)
+    outputs = rt.Rope(128, learnable=True)(*heads(64), positions, layout="thd")
+    torch.autograd.backward(outputs, heads(64))
+    assert len(gpu.kernels) == 2
+    for kernel in gpu.kernels:
+        assert not [name for name in opcodes(kernel) if re.match(r"D[AFMS]|.*F64", name)]
+
+
+@pytest.mark.versions
+def test_a_barrier_parts_the_loads_from_the_stores_in_place(gpu):
+    """Else one warp could store what another has yet to load, as with "interleaved_to_half"."""
+    rt.Rope(128, pairing="interleaved_to_half")(*heads(4096), layout="thd", inplace=True)
+    steps = re.findall(r"(ld\.global|st\.global|bar\.sync|barrier)", gpu.kernels[0].asm["ptx"])
+    last_load, first_store = len(steps) - steps[::-1].index("ld.global"), steps.index("st.global")
+    assert steps[last_load:first_store]
+    assert gpu.kernels[0].metadata.num_warps >= 4
+
+
+@pytest.mark.parametrize(
+    ("counts", "dim", "norm"),
+    [
+        ((32, 8), 256, {"center": True, "bias": True}),
+        ((32, 8), 64, {"after": True, "rows": True}),
+        ((40, 40), 128, {"over": "token", "rows": True}),
+        pytest.param(
+            (64, 8), 128, {"over": "token", "center": True, "bias": True}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=str,
+)
+def test_each_norm_trains_with_wide_stores_and_no_spills(gpu, counts, dim, norm):
+    norm = dict(norm)
+    has_rows, has_bias = norm.pop("rows", False), norm.pop("bias", False)
+    weights = [torch.ones(dim * (n if has_rows else 1)).bfloat16().requires_grad_() for n in counts]
+    norm = rt.QKNorm(*weights, 1e-6, 0.0, *(weights if has_bias else ()), **norm)
+    q, k = (x.requires_grad_() for x in heads(4096, counts=counts, dim=dim))
+    outputs = rt.Rope(dim)(q, k, layout="thd", norm=norm)
+    torch.autograd.backward(outputs, heads(4096, counts=counts, dim=dim))
+    assert [stack_bytes(kernel) for kernel in gpu.kernels] == [0, 0]
+    assert store_widths(gpu.kernels[0]) <= {".v4.b32", ".v2.b64"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_latent_cache_gets_wide_stores(gpu, dtype):
+    cache, slots = (
+        rt.KVCache(*heads(64, counts=(1,), dim=576, dtype=dtype), None),
+        torch.arange(4096),
+    )
+    rope = rt.Rope(576, rotary_start=512, pairing="interleaved")
+    rope.apply_and_cache_(
+        *heads(4096, counts=(16, 1), dim=576), None, cache, slots, slots, write_k=False
+    )
+    assert stack_bytes(gpu.kernels[0]) == 0
+    assert store_widths(gpu.kernels[0]) <= {".v4.b32", ".v2.b64"}
+
+
+@pytest.mark.versions
+def test_amds_fp8_compiles_for_mi300_and_is_refused_elsewhere():
+    with recording("gfx942") as gpu:
+        serve(torch.float8_e4m3fnuz, 1)
+        serve(torch.float8_e5m2fnuz, 1)
+        assert len(gpu.launches) == 2
+    with recording("sm_90"), pytest.raises(TypeError, match="float8_e4m3fnuz, which"):
+        serve(torch.float8_e4m3fnuz, 1)
 
 
 def test_tuning_uses_scratch_memory_and_is_remembered(gpu, tuning, launches):
@@ -243,7 +371,7 @@ def test_no_tuning_when_off_or_during_capture(gpu, tuning, monkeypatch):
             ROPE(q, k, layout="thd")
     with monkeypatch.context() as patch:
         patch.setenv("ROPE_TRITON_AUTOTUNE", "0")
-        ROPE(*heads(300), layout="thd")
+        ROPE(*heads(300), layout="thd", inplace=True)
     assert gpu.timed == 0
     ROPE(q, k, layout="thd")
     assert gpu.timed == len(MEDIUM.tiles)
@@ -279,7 +407,7 @@ def test_the_tune_command_leaves_nothing_to_tune(gpu, tuning, tmp_path, capsys):
     config = {"model_type": "llama", "hidden_size": 512, "num_attention_heads": 4}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert main(["tune", str(tmp_path), "--tensor-parallel", "2"]) == 0
-    assert "[8/8]" in capsys.readouterr().out
+    assert "[12/12]" in capsys.readouterr().out
     timed = gpu.timed
     forget_everything()
     for tokens in (1, 700, 40_000):

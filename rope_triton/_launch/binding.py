@@ -76,6 +76,7 @@ def bind(call: Call) -> Binding:
     if call.cu_seqlens is not None:
         sequences = Scalar(call.cu_seqlens.shape[0] - 1, "i32")
     found = {field: heads for field in STREAMS if (heads := _heads(call, field)) is not None}
+    has_outputs = call.job == WRITE or (call.job == GRADIENTS and not call.orders)  # the caller's
     is_odd = call.pairs & (call.pairs - 1) != 0
     return Binding(
         (Team(tuple(found.values()), len(found), 1, 0, 0, 1),),
@@ -89,7 +90,7 @@ def bind(call: Call) -> Binding:
         _norm(call),
         _cache(call),
         None if call.q_grad is None else Sums(None, None, None, None, None, None),
-        overwrites=call.job in (WRITE, SHIFT) or (call.job == GRADIENTS and not call.orders),
+        overwrites=any(x.in_place or (x.target is not None and has_outputs) for x in found.values()),
         dependent_launch=call.pdl,
         fields=tuple(found),
         may_fold=is_odd and bool(tokens * call.pairs < 2**32),

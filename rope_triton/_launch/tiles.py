@@ -66,10 +66,11 @@ def fit(tile: Tile, binding: Any, sums: Sequence[str] = ()) -> Any:
     vector = min(_vector(binding), narrowest)
     budget = _thread_elements(binding, sums)
 
-    lanes = _lanes(tile, binding, [budget * narrowest // (vector * width) for width in widths])
+    most_heads = [budget * narrowest // (vector * width) for width in widths]
+    lanes = _lanes(tile, binding, most_heads, power_of_two(32 * vector // narrowest))
+    rows = 1 if tile.threads == 32 else threads * vector // narrowest
     if lanes > 1:
-        threads = max(threads, min(lanes * narrowest // vector, MOST_THREADS))
-    rows = max(lanes, 1 if tile.threads == 32 else threads * vector // narrowest)
+        rows, threads = lanes, max(32, min(lanes * narrowest // vector, MOST_THREADS))
     # Fewer rows mean narrower vectors. The forward kernel can spare registers to avoid that.
     most = threads * (budget if binding.sums else budget * 4 // 3)
     is_apart = lanes > 1 or rows * sum(widths) > most
@@ -118,17 +119,17 @@ def _team(tensors: list[Any], shares: int, lanes: int, earlier: list[Any], bindi
     )
 
 
-def _lanes(tile: Tile, binding: Any, most_heads: list[int]) -> int:
+def _lanes(tile: Tile, binding: Any, most_heads: list[int], warp_rows: int) -> int:
     """A norm over a whole token needs all its heads in one program, so they go side by side."""
     if binding.norm is None or not binding.norm.over_token:
         return 1
     rows = binding.batch.freq_rows
-    # A tile row has one set of angles.
-    blocks = [1 if rows > 1 else max(1, min(most, tile.heads)) for most in most_heads]
-    counts = (
-        ceil_div(x.heads * rows, block) for x, block in zip(binding.tensors, blocks, strict=True)
-    )
-    return power_of_two(max(counts))
+    counts = [x.heads * rows for x in binding.tensors]
+    if rows > 1:  # a tile row has one set of angles
+        return power_of_two(max(counts))
+    blocks = (max(1, min(most, tile.heads)) for most in most_heads)
+    lanes = power_of_two(max(map(ceil_div, counts, blocks)))
+    return 1 if lanes == 1 else max(lanes, min(warp_rows, power_of_two(max(counts))))
 
 
 def _cheapest_shares(
@@ -182,7 +183,7 @@ def _chunked(x: Any, binding: Any, parts: int) -> Any:
     if not _moves_rest(x, binding):
         return span
     like_pairs = span.pair_block * (2 if binding.order.reads_adjacent else 1)
-    most_chunks = 8 if binding.norm and span.pairs else 2
+    most_chunks = 8 if span.pairs else 2
     width = max(like_pairs, power_of_two(unturned) // most_chunks, 1)
     return span._replace(rest_block=width, rest_chunks=ceil_div(unturned, width))
 
@@ -230,16 +231,24 @@ def _is_misaligned(binding: Any) -> bool:
 
 def _thread_elements(binding: Any, sums: Sequence[str]) -> int:
     """How many of q's elements a thread can hold without spilling."""
+    norm, size = binding.norm, _element_size(binding)
     if _is_misaligned(binding):
         return 16 if binding.sums else 32
     sums_angles = "freqs" in sums or "positions" in sums
-    if "sin" in sums or (sums_angles and binding.norm):
-        return 128 // _element_size(binding)
-    busy = binding.sums or binding.cache or binding.norm
-    return (192 if busy else 512) // _element_size(binding)
+    if "sin" in sums or (sums_angles and norm):
+        return 128 // size
+    if norm and norm.over_token:  # `_registers` has counted all that a head takes
+        return (384 if binding.sums else 576) // size
+    if binding.sums and norm and (norm.center or any("bias" in field for field in sums)):
+        return 96 // size
+    if binding.sums or binding.cache or norm:
+        is_fp8 = _vector(binding) > 8  # its vectors are twice as long
+        return ((256 if norm else 384) if is_fp8 else 192) // size
+    return 512 // size
 
 
 def _lone_elements(binding: Any) -> int:
-    """The same for a single head with no norm, as long as MLA's, which only has to move."""
-    is_simple = not (binding.norm or binding.sums or _is_misaligned(binding))
-    return 576 // _element_size(binding) if is_simple else 0
+    """The same for a single wide head. MLA's has no norm, and only has to move."""
+    if _is_misaligned(binding):
+        return 0
+    return (384 if binding.norm or binding.sums else 512) // _element_size(binding)
