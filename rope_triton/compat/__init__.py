@@ -1,5 +1,5 @@
-"""Other libraries' RoPE calls, with their signatures, on this kernel."""
+"""Other libraries' RoPE calls, with their signatures, on this kernel. None of them is imported."""
 
-from rope_triton.compat import flash_attn, flashinfer, hf, llama, vllm
+from rope_triton.compat import diffusers, flash_attn, flashinfer, hf, llama, sglang, vllm
 
-__all__ = ["flash_attn", "flashinfer", "hf", "llama", "vllm"]
+__all__ = ["diffusers", "flash_attn", "flashinfer", "hf", "llama", "sglang", "vllm"]

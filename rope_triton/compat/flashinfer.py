@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from rope_triton import functions
-from rope_triton.compat._common import constant, pairing, shape_of, split_cache, with_heads
+from rope_triton.compat._common import pairing, shape_of, split_cache, with_heads
+from rope_triton.compat._constants import constant
+from rope_triton.compat._flashinfer_fp8 import mla_rope_quantize_fp8 as mla_rope_quantize_fp8
+from rope_triton.compat._flashinfer_fp8 import rope_quantize_fp8 as rope_quantize_fp8
 from rope_triton.module import Rope
 from rope_triton.scaling import Linear, Llama3
 
@@ -144,7 +147,7 @@ def apply_rope_with_cos_sin_cache(
 ) -> Pair:
     """query and key are `[T, H * D]`; the cache is `[P, R]`, cosines then sines."""
     q, k = _look_up(functions.apply_rope, positions, query, key, head_size, cos_sin_cache, is_neox)
-    return q.reshape_as(query), k.reshape_as(key)
+    return q.view_as(query), k.view_as(key)
 
 
 def apply_rope_with_cos_sin_cache_inplace(
@@ -167,7 +170,7 @@ def _look_up(
     cos_sin_cache: Tensor,
     is_neox: bool,
 ) -> Pair:
-    q, k = with_heads(query, "query", 1, head_size), with_heads(key, "key", 1, head_size)
+    q, k = with_heads(query, "query", head_size), with_heads(key, "key", head_size)
     tables = split_cache(cos_sin_cache)
     if cos_sin_cache.dtype != torch.float32:
         raise ValueError(f"cos_sin_cache must be torch.float32, got {cos_sin_cache.dtype}")
@@ -200,8 +203,7 @@ def _rotate(
     )
 
 
-def _frequencies(
-    device: torch.device, head_dim: int, rotary_dim: int | None, base: float, *scaling: Any
-) -> Tensor:
+def _frequencies(head_dim: int, rotary_dim: int | None, base: float, *scaling: Any) -> Tensor:
     scheme = Linear(*scaling) if len(scaling) == 1 else Llama3(*scaling)
-    return Rope(head_dim, base=base, rotary_dim=rotary_dim, scaling=scheme).to(device).frequencies()
+    with torch.device("cpu"):
+        return Rope(head_dim, base=base, rotary_dim=rotary_dim, scaling=scheme).frequencies()

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from rope_triton.arguments import CosSin
-from rope_triton.compat._common import shape_of
+from rope_triton.compat._common import shape_of, split_complex
 from rope_triton.functions import apply_rope
 from rope_triton.module import Rope
 
@@ -18,12 +17,8 @@ def precompute_freqs_cis(dim: int, end: int, theta: float = 10000.0) -> Tensor:
 
 def apply_rotary_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> tuple[Tensor, Tensor]:
     """xq and xk are `[B, S, H, D]`; freqs_cis is `[S, D / 2]`, or `[B, S, D / 2]` as in Llama 4."""
-    table, head_dim = shape_of(freqs_cis, "freqs_cis", 2, 3), shape_of(xq, "xq", 4)[-1]
-    if not freqs_cis.is_complex():
-        raise TypeError(f"freqs_cis must be complex, got {freqs_cis.dtype}")
-    if table[-2:] != (xq.shape[1], head_dim // 2):
-        raise ValueError(
-            f"freqs_cis must have shape [{xq.shape[1]}, {head_dim // 2}], got {list(table)}"
-        )
-    tables = CosSin(*torch.view_as_real(freqs_cis.resolve_conj()).unbind(-1))
+    table, (_, length, _, size) = shape_of(freqs_cis, "freqs_cis", 2, 3), shape_of(xq, "xq", 4)
+    tables = split_complex(freqs_cis)
+    if table[-2] != length or 2 * table[-1] != size:
+        raise ValueError(f"freqs_cis must have shape [{length}, {size / 2:g}], got {list(table)}")
     return apply_rope(xq, xk, tables, layout="bshd", pairing="interleaved")  # type: ignore[return-value]
