@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from rope_triton._core.modes import as_constants
-from rope_triton._core.torch_private import constant_result
 from rope_triton._core.validators import FP8, describe
 from rope_triton.arguments import CosSin, KVCache, Layout, QKNorm
 from rope_triton.compat._common import (
@@ -195,9 +194,10 @@ def triton_mrope(
             f"cos and sin must have shape [3, {tokens}, {rotary_dim / 2:g}], "
             f"got {list(cos.shape)} and {list(sin.shape)}"
         )
-    if len(mrope_section) != 3:
-        raise ValueError(f"mrope_section must be [t, h, w], got {describe(mrope_section)}")
-    count, axes = _axes(*as_constants((pairs, bool(mrope_interleaved), *mrope_section)))
+    if torch.compiler.is_dynamo_compiling():
+        count, axes = _find_axes(*as_constants((pairs, mrope_interleaved, *mrope_section)))
+    else:
+        count, axes = _known_axes(pairs, mrope_interleaved, *mrope_section)
     # As one table of 3T rows, in which token t's position on axis a is a * T + t.
     apply_rope_(
         q_heads,
@@ -243,20 +243,15 @@ def _leading_pairs(cos_sin_cache: Tensor, rotary_dim: int) -> CosSin:
     return CosSin(tables.cos[:, : rotary_dim // 2], tables.sin[:, : rotary_dim // 2])
 
 
-@constant_result
-def _axes(pairs: int, interleaved: bool, *section: int) -> tuple[int, tuple[int, ...]]:
+def _find_axes(pairs: int, interleaved: bool, *section: int) -> tuple[int, tuple[int, ...]]:
     """How many axes the pairs reach, and each pair's. The sections need not add up to `pairs`."""
-    return _find_axes(pairs, interleaved, section)
-
-
-@functools.lru_cache(maxsize=64)
-def _find_axes(
-    pairs: int, interleaved: bool, section: tuple[int, ...]
-) -> tuple[int, tuple[int, ...]]:
-    if min(section) < 0:
-        raise ValueError(f"mrope_section must not be negative, got {list(section)}")
+    if len(section) != 3 or min(section) < 0:
+        raise ValueError(f"mrope_section must be three counts, [t, h, w], got {list(section)}")
     if interleaved:
-        axes = tuple(i % 3 if i // 3 < section[i % 3] else 0 for i in range(pairs))
+        axes = [i % 3 if i // 3 < section[i % 3] else 0 for i in range(pairs)]
     else:
-        axes = tuple((i >= section[0]) + (i >= section[0] + section[1]) for i in range(pairs))
-    return max(axes, default=0) + 1, axes
+        axes = [sum(i >= end for end in (section[0], sum(section[:2]))) for i in range(pairs)]
+    return max([0, *axes]) + 1, tuple(axes)
+
+
+_known_axes = functools.lru_cache(maxsize=64)(_find_axes)
