@@ -130,6 +130,7 @@ class Options:
     wanted: tuple[str, ...] = option(())  # the operands that need gradients
     orders: tuple[tuple[int, ...], ...] = option(())  # of the gradients' dimensions in memory
     transposed: bool = option(False)  # differs from `inverse` only with per-channel tables
+    byte_formats: tuple[int | None, ...] = option(())  # the fp8 in each written uint8 tensor
 
 
 ROLES: dict[str, Role] = {f.name: f.metadata["role"] for f in dataclasses.fields(Operands)}

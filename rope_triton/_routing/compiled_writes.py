@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from rope_triton._core import modes, overlap, torch_private, write_rules
+from rope_triton._routing import byte_views
 
 
 def note_writes(written: Sequence[Tensor]) -> bool:
@@ -47,6 +48,7 @@ class _Backend:
         return getattr(self._compile, name)
 
     def __call__(self, module: torch.fx.GraphModule, examples: list[Any]) -> Any:
+        byte_views.write_bytes_instead(module)
         traced = [
             node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")
         ]

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from rope_triton._autograd.backward import Tape, differentiate
 from rope_triton._core import library, modes, results, torch_private, write_rules
-from rope_triton._core.call import Call, Tensors
+from rope_triton._core.call import OPTIONS, Call, Tensors
 from rope_triton._core.library import CALL_SCHEMA
 from rope_triton._core.windows import Window
 from rope_triton._launch import plans
-from rope_triton._routing import compiled_writes
+from rope_triton._routing import byte_views, compiled_writes
+
+_BYTE_FORMATS = OPTIONS.index("byte_formats")
 
 
 def rotate(call: Call) -> Tensors:
@@ -105,6 +107,8 @@ def _launch_on_windows(
             base = base.as_strided(shape, strides, base.storage_offset() + start)
             at += 1 + 2 * rank
         written.append(base)
+    if formats := library.read(text)[2][_BYTE_FORMATS]:
+        written = byte_views.as_fp8(written, formats)
     plans.run(*library.decode(written + inputs, text, offset))
 
 
