@@ -71,7 +71,7 @@ class RotaryTables(nn.Module):
         angles = positions * freqs.to(positions.device)
         tables = angles.cos(), angles.sin()
         self._seq_len_cached = rows
-        if scale is None:
+        if scale is None or self.scale_base is None:
             self._cos_cached, self._sin_cached = (x.to(dtype) for x in tables)
             return
         gain = scale.to(positions.device) ** ((positions - rows // 2) / self.scale_base)

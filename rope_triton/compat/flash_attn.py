@@ -120,8 +120,8 @@ class RotaryEmbedding(RotaryTables):
         if kv is None:
             rotate = _on_qkv(qkv, tables, self.interleaved, seqlen_offset, num_heads_q)
             return _in_place_if_safe(rotate, qkv, result_is_used=True)
-        rotate = _on_q_and_kv(qkv, kv, tables, self.interleaved, seqlen_offset)
-        return _in_place_if_safe(rotate, qkv, kv, result_is_used=True)
+        rotate_both = _on_q_and_kv(qkv, kv, tables, self.interleaved, seqlen_offset)
+        return _in_place_if_safe(rotate_both, qkv, kv, result_is_used=True)
 
 
 def _in_place_if_safe(
