@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 from rope_triton.compat import diffusers, flash_attn, flashinfer, hf, llama, sglang, vllm
 from tests.oracle import DEVICE, assert_same_bits, randint, randn, tensor
@@ -62,7 +61,9 @@ def cache_writes(qkv, positions, slots, tables, scale, pools, kind):
         kv_cache_dtype=kind, k_scale=scale, v_scale=scale,
     )  # fmt: skip
     q = q.unflatten(1, (2, 8))
-    vllm.concat_and_cache_mla_rope_fused(positions, q, k, v, tables, True, slots, latent, kind, scale)
+    vllm.concat_and_cache_mla_rope_fused(
+        positions, q, k, v, tables, True, slots, latent, kind, scale
+    )
     fused = sglang.FusedSetKVBufferArg(v, keys, values, slots)
     sglang.apply_rope_with_cos_sin_cache_inplace(
         q, k[:, None], tables, positions, is_neox=True, fused_args=fused
@@ -76,8 +77,8 @@ BLOCKS = 4099
 @pytest.mark.parametrize(
     ("dynamic", "kind", "mode"),
     [
-        (False, "auto", torch.no_grad),
-        (False, "fp8", torch.inference_mode),
+        pytest.param(False, "auto", torch.no_grad, marks=pytest.mark.slow),
+        pytest.param(False, "fp8", torch.inference_mode, marks=pytest.mark.slow),
         (True, "fp8", torch.no_grad),
         pytest.param(True, "auto", torch.inference_mode, marks=pytest.mark.slow),
     ],
@@ -101,7 +102,7 @@ def test_inductor_copies_no_cache(dynamic, kind, mode, launches):
             got = compiled(*inputs, ours, kind)
         assert len(launches) == 4
         want = cache_writes(*inputs, theirs, kind)
-    for a, b in zip(tree_leaves((got, ours)), tree_leaves((want, theirs)), strict=True):
+    for a, b in zip((*got, *ours), (*want, *theirs), strict=True):
         assert b.float().any()
         assert_same_bits(a, b)
     sizes = [max(e.cpu_memory_usage, e.device_memory_usage) for e in profile.events()]
