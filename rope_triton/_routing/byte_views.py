@@ -26,8 +26,9 @@ def write_bytes_instead(module: GraphModule) -> None:
             for x, own in zip(found, written, strict=True)
         )
         if found != list(written):
-            call = Call.unpack(*library.decode([*written, *inputs], text, offset))
-            text = library.encode(call.replace(byte_formats=formats), library.read(text)[0])[1]
+            tensors = [_example(x) for x in (*written, *inputs)]
+            call = Call.unpack(*library.decode(tensors, text, offset))
+            text = library.encode(*call.replace(byte_formats=formats).pack()[:2]).text
             node.args = found, inputs, text, offset
             module.recompile()
 

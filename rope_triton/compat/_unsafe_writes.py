@@ -25,7 +25,8 @@ def may_be_rotated_already(x: Tensor) -> bool:
 
 def _forbids_writes(x: Tensor) -> Tensor:
     """Dynamo shows a traced tensor's history only to an op, and reads back only a shape."""
-    is_forbidden = torch_private.base_of(x).is_leaf or torch_private.is_restricted_view(x)
+    base = torch_private.base_of(x)
+    is_forbidden = base.is_leaf or (base is not x and torch_private.is_restricted_view(x))
     return x.new_empty(int(is_forbidden))
 
 
