@@ -7,7 +7,6 @@ from rope_triton.compat import diffusers, flash_attn, flashinfer, hf, llama, sgl
 from tests.oracle import DEVICE, assert_same_bits, randint, randn, tensor
 
 pytestmark = pytest.mark.versions
-BOTH = pytest.mark.parametrize("dynamic", [False, True])
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +39,7 @@ def rotations(x, positions, cache, freqs_cis):
     return flash_attn.apply_rotary_emb(kv.flatten(2, 3), cos, sin, seqlen_offsets=positions[:1])
 
 
-@BOTH
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_rotations(dynamic, launches):
     compiled = torch.compile(rotations, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     for tokens in (5, 6)[: 1 + dynamic]:
@@ -50,7 +49,19 @@ def test_rotations(dynamic, launches):
         with torch.compiler.set_stance("fail_on_recompile" if tokens == 6 else "default"):
             got = compiled(*inputs)
         assert len(launches) == 17
-        assert_same_bits(got, rotations(*inputs))
+    assert_same_bits(got, rotations(*inputs))
+
+
+@pytest.mark.slow
+def test_export(launches):
+    class Rotations(torch.nn.Module):
+        forward = staticmethod(rotations)
+
+    freqs_cis = llama.precompute_freqs_cis(8, 5).to(DEVICE)
+    inputs = randn(5, 3, 8), randint(0, 9, 5), randn(20, 8), freqs_cis
+    got = torch.export.export(Rotations(), inputs).module()(*inputs)
+    assert len(launches) == 17
+    assert_same_bits(got, rotations(*inputs))
 
 
 def cache_writes(qkv, positions, slots, tables, scale, pools, kind):

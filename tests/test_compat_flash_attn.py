@@ -80,6 +80,20 @@ def test_tables_for_k(needs_grad, launches):
     assert len(launches) == 2
 
 
+@pytest.mark.parametrize("learned", range(2))
+def test_learned_tables_for_one_of_q_and_k(learned, launches):
+    qkv, both = randn(2, 5, 3, 2, 8), [randn(2, 5, 4), randn(2, 5, 4)]
+    both[learned].requires_grad_()
+    turned = [rotate(qkv[:, :, i], tables=both[i][:, :, None]) for i in range(2)]
+    want = torch.stack((*turned, qkv[:, :, 2].double()), 2)
+    assert flash_attn.apply_rotary_emb_qkv_(qkv, *both[0], *both[1]) is qkv
+    assert_rounded(qkv, want)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sin().sum(), both[learned]) for y in (qkv, want))
+    )
+    assert launches
+
+
 def test_packed_qkv_of_any_strides(launches):
     qkv = randn(3, 5, 2, 2, 8).permute(2, 1, 0, 3, 4)
     want = torch.cat((rotate(qkv[:, :, :2], counted(5, frequencies(8))[:, None]), qkv[:, :, 2:]), 2)
@@ -220,6 +234,16 @@ def test_module_with_q_and_kv(interleaved, scale_base, keys, count, launches):
     assert len(launches) == count
 
 
+@pytest.mark.parametrize("keys", [5, 2])
+def test_q_turns_once_where_only_kv_is_unsafe(keys, launches):
+    q, kv = randn(2, 5, 3, 8), randn(2, keys, 2, 1, 8, grad=True)
+    want = rotate(q, counted(5, frequencies(8))), rotate(kv[:, :, 0], counted(keys, frequencies(8)))
+    got_q, got_kv = MODULE(q, kv)
+    assert_rounded(got_q, want[0])
+    assert_rounded(got_kv[:, :, 0], want[1])
+    assert len(launches) == 1 + (keys != 5)
+
+
 def test_the_modules_tables_survive_casts_meta_devices_and_inference():
     def tables_of(module):
         module._update_cos_sin_cache(3000, device=COS.device, dtype=torch.float32)
@@ -235,7 +259,7 @@ def test_the_modules_tables_survive_casts_meta_devices_and_inference():
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_module_decodes_compiled(dynamic, launches):
     torch.compiler.reset()
     module = flash_attn.RotaryEmbedding(8, device=DEVICE)

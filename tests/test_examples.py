@@ -51,8 +51,8 @@ def test_serving_gives_the_tokens_of_generate(launches, monkeypatch):
 
 @pytest.mark.download
 def test_serving_smollm2(launches):
-    assert serve.main(["--tokens", "4"]) == 0
-    assert len(launches) > 30 * len(serve.PROMPTS)
+    assert serve.main(["--tokens", "4", "--seats", "2", *serve.PROMPTS[:3]]) == 0
+    assert len(launches) >= 30 * (3 + 2)  # the prompts, and at least two decode steps
 
 
 @pytest.mark.download

@@ -20,7 +20,9 @@ _captured: dict[int, Tensor] = {}  # CUDA graphs hold these addresses for good
 
 def constant(build: Callable[..., Tensor], device: torch.device, *arguments: Any) -> Tensor:
     """`build(*arguments)`, which is a short fp32 tensor, on the device."""
-    if is_watched_past_guards():
+    if is_watched_past_guards():  # a tracer's tensors cannot be kept
+        if not torch.compiler.is_dynamo_compiling():
+            return build(*arguments).to(device, non_blocking=True)
         values = _as_numbers(build, *as_constants(arguments))
         return torch.tensor(values, dtype=torch.float32, device=device)
     found = _ready.get(key := (build, device, arguments))

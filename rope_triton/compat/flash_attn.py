@@ -3,6 +3,7 @@
 Where autograd makes a write unsafe, the differentiable in-place calls return new tensors.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -120,8 +121,21 @@ class RotaryEmbedding(RotaryTables):
         if kv is None:
             rotate = _on_qkv(qkv, tables, self.interleaved, seqlen_offset, num_heads_q)
             return _in_place_if_safe(rotate, qkv, result_is_used=True)
-        rotate_both = _on_q_and_kv(qkv, kv, tables, self.interleaved, seqlen_offset)
-        return _in_place_if_safe(rotate_both, qkv, kv, result_is_used=True)
+        _check_kv(kv)
+        if tables[2] is None and kv.shape[1] == length:
+            together = _on_q_and_kv(qkv, kv, tables, self.interleaved, seqlen_offset)
+            return _in_place_if_safe(together, qkv, kv, result_is_used=True)
+        # Two launches, of which either alone may be unsafe.
+        cos, sin = tables[:2] if tables[2] is None else tables[2:]
+        _look_up(cos, sin, kv.shape[1], seqlen_offset)  # so as to fail before q is written
+        on_q = functools.partial(
+            apply_rotary, qkv, *tables[:2], seqlen_offset, None, None, self.interleaved
+        )
+        on_kv = _on_kv(kv, cos, sin, self.interleaved, seqlen_offset)
+        return (
+            _in_place_if_safe(on_q, qkv, result_is_used=True),
+            _in_place_if_safe(on_kv, kv, result_is_used=True),
+        )
 
 
 def _in_place_if_safe(
@@ -197,8 +211,6 @@ def _on_kv(
 def _on_q_and_kv(
     q: Tensor, kv: Tensor, tables: tuple[Any, ...], interleaved: bool, offsets: Any
 ) -> Callable[[bool], tuple[Tensor, Tensor]]:
-    _check_kv(kv)
-
     def rotate(writes: bool) -> tuple[Tensor, Tensor]:
         new_q, k = _rotate_both(q, kv.select(2, 0), tables, interleaved, offsets, writes)
         return new_q, kv if writes else torch.stack((k, kv.select(2, 1)), 2)
@@ -212,11 +224,11 @@ def _rotate_both(
     cos, sin, cos_k, sin_k = tables
     call, length = apply_rope_ if writes else apply_rope, q.shape[1]
     (own, offset), pairs = _look_up(cos, sin, length, offsets), pairing(interleaved)
-    if cos_k is None and sin_k is None and k.shape[1] == length:
+    if cos_k is None and sin_k is None:
         return call(q, k, own, layout="bshd", offset=offset, pairing=pairs)
-    # A launch has one pair of tables and one length. The second must not fail after the first.
+    # A launch has one pair of tables. The second must not fail after the first.
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    for_k = _look_up(cos_k, sin_k, k.shape[1], offsets, "cos_k")[0]
+    for_k = _look_up(cos_k, sin_k, length, offsets, "cos_k")[0]
     if 2 * cos_k.shape[1] > k.shape[3] or any(
         shape_of(x, "sin_k") != cos_k.shape or x.dtype not in FLOATS or x.device != k.device
         for x in (cos_k, sin_k)
@@ -225,10 +237,15 @@ def _rotate_both(
             f"cos_k and sin_k must be floats of one shape on {k.device}, at most "
             f"{k.shape[3] // 2} wide, got {describe(cos_k)} and {describe(sin_k)}"
         )
-    return tuple(
-        call(x, None, its, layout="bshd", offset=offset, pairing=pairs)[0]
-        for x, its in ((q, own), (k, for_k))
-    )
+
+    def turn(x: Tensor, its: CosSin) -> Tensor:
+        # Learned tables may just have given the base a gradient, which an older view lacks.
+        return call(x.view_as(x), None, its, layout="bshd", offset=offset, pairing=pairs)[0]
+
+    if cos_k.requires_grad or sin_k.requires_grad:  # the write with more to refuse goes first
+        k = turn(k, for_k)
+        return turn(q, own), k
+    return turn(q, own), turn(k, for_k)
 
 
 def _check_kv(kv: Tensor) -> None:
@@ -243,6 +260,8 @@ def _look_up(
     rows = shape_of(cos, name, 2)[0]
     if length is None:  # nothing can be checked, so a table that is too short must show
         return CosSin(cos, sin), offsets
+    if offsets is None:
+        raise TypeError("seqlen_offsets must be an int or a tensor, got None")
     start = offsets if type(offsets) is int or not isinstance(offsets, Tensor) else 0
     if start + length > rows:
         raise ValueError(

@@ -172,6 +172,8 @@ def _look_up(
 ) -> Pair:
     q, k = with_heads(query, "query", head_size), with_heads(key, "key", head_size)
     tables = split_cache(cos_sin_cache)
+    if positions is None:  # which our calls would count from 0
+        raise TypeError("positions must be a tensor, got None")
     if cos_sin_cache.dtype != torch.float32:
         raise ValueError(f"cos_sin_cache must be torch.float32, got {cos_sin_cache.dtype}")
     return call(q, k, tables, positions, layout="thd", pairing=pairing(not is_neox))  # type: ignore[no-any-return]

@@ -35,6 +35,7 @@ def apply_rope_with_cos_sin_cache_inplace(
 ) -> None:
     """In place on `[T, H, D]`. With `fused_args`, k and the values also go into their pools."""
     tables, pairs = split_cache(cos_sin_cache, rope_dim or None), pairing(not is_neox)
+    shape_of(positions, "positions", 1)
     tokens, _, size = shape_of(k, "k", 3)
     q_shape, own_launch = shape_of(q, "q", 3), None
     if q.dtype != k.dtype:  # a launch has one dtype, and the second must not fail
