@@ -1,5 +1,7 @@
 """The adapters of vLLM, SGLang and FlashInfer against the float64 oracle."""
 
+from importlib.metadata import version
+
 import pytest
 import torch
 
@@ -170,6 +172,8 @@ def test_vllm_mla(interleaved, kind, architecture, dtype, monkeypatch, launches)
     if dtype is not None:
         if DEVICE.type != "cpu":
             pytest.skip("poses as an AMD GPU")
+        if "fnuz" in str(dtype) and version("triton").startswith("3.6"):
+            pytest.skip("Triton 3.6's interpreter has no fnuz types")
         monkeypatch.setattr(torch.version, "hip", "7.0")
         monkeypatch.setattr(_vllm_formats, "_architecture", lambda: architecture)
     q, latent, positions = randn(4, 2, 24), randn(4, 24), randint(1, 40, 4)

@@ -28,7 +28,7 @@ def typed(
     if is_scaled and scale is None:
         raise TypeError(f"{name} needs its scale with kv_cache_dtype={kv_cache_dtype!r}, got None")
     if is_scaled and isinstance(cache, Tensor) and cache.dtype == torch.uint8:
-        return cache.view(dtypes[_fp8_is_fnuz()]), scale
+        return cache.view(dtypes[1 if _fp8_is_fnuz() else 0]), scale
     if not isinstance(cache, Tensor) or cache.dtype not in dtypes:
         wanted = " or ".join(map(str, (torch.uint8,) * is_scaled + dtypes))
         raise TypeError(
