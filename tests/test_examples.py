@@ -18,7 +18,7 @@ def test_training_follows_eager(launches):
     assert len(launches) == 4 * 2 * train.LAYERS
 
 
-def test_serving_gives_the_tokens_of_generate(launches):
+def test_serving_gives_the_tokens_of_generate(launches, monkeypatch):
     config = LlamaConfig(
         vocab_size=50,
         hidden_size=32,
@@ -29,16 +29,30 @@ def test_serving_gives_the_tokens_of_generate(launches):
         initializer_range=0.5,
         eos_token_id=None,
     )
-    prompts = [torch.randint(50, (length,)).tolist() for length in (1, 14, 20)]
-    ours, theirs = serve.both_answers(LlamaForCausalLM(config).to(DEVICE), prompts, 5)
+    model, batches, decode = LlamaForCausalLM(config).to(DEVICE), [], serve.Server.decode
+    prompts = [torch.randint(50, (length,)).tolist() for length in (1, 14, 20, 3, 17)]
+    # One request stops early, and the later ones wait for a place and reuse its blocks.
+    model.generation_config.eos_token_id = serve.generated(model, prompts[1], 3)[-1]
+    monkeypatch.setattr(
+        serve.Server,
+        "decode",
+        lambda server, running: (
+            batches.append([len(x.prompt) for x in running]) or decode(server, running)
+        ),
+    )
+    ours, theirs = serve.both_answers(model, prompts, 6, seats=3)
     assert ours == theirs
-    assert len(launches) == 5 * 2
+    assert batches[:3] == [[1, 14, 20], [1, 14, 20], [1, 20, 3]]
+    assert 17 in batches[-1] and len(batches[-1]) < 3
+    # A graph's replays are not seen here; its trial run and its capture are.
+    decodes = len(batches) if DEVICE.type == "cpu" else 2
+    assert len(launches) == 2 * (len(prompts) + decodes)
 
 
 @pytest.mark.download
 def test_serving_smollm2(launches):
-    assert serve.main(["--tokens", "6"]) == 0
-    assert len(launches) == 6 * 30
+    assert serve.main(["--tokens", "4", "--seats", "2", *serve.PROMPTS[:3]]) == 0
+    assert len(launches) >= 30 * (3 + 2)  # the prompts, and at least two decode steps
 
 
 @pytest.mark.download

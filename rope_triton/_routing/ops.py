@@ -11,13 +11,13 @@ from torch import Tensor
 
 from rope_triton._autograd.backward import Tape, differentiate
 from rope_triton._core import checks, library, modes, results, torch_private, write_rules
-from rope_triton._core.call import OPERANDS, Call, Tensors
+from rope_triton._core.call import OPERANDS, OPTIONS, Call, Tensors
 from rope_triton._core.library import CALL_SCHEMA, Encoding
 from rope_triton._core.windows import Window
 from rope_triton._launch import plans
-from rope_triton._routing import compiled_writes
+from rope_triton._routing import byte_views, compiled_writes
 
-
+_BYTE_FORMATS = OPTIONS.index("byte_formats")
 _Q_OUT, _K_OUT = OPERANDS.index("q_out"), OPERANDS.index("k_out")
 
 
@@ -112,6 +112,8 @@ def _launch_on_windows(
             base = base.as_strided(shape, strides, base.storage_offset() + start)
             at += 1 + 2 * rank
         written.append(base)
+    if formats := library.read(text)[2][_BYTE_FORMATS]:
+        written = byte_views.as_fp8(written, formats)
     plans.run(*library.decode(written + inputs, text, offset))
 
 
