@@ -7,6 +7,7 @@ nothing else. The helpers here take plain ints too, so the checks need not know 
 
 import math
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +42,12 @@ class Script:
         return name
 
     def function(self, parameters: str, result: str) -> Callable[..., Any]:
-        source = "\n    ".join((f"def run({parameters}):", *self._lines, f"return {result}"))
+        body = f"return {result}"
+        unneeded = {f"{name} = {code}": name for code, name in self._variables.items()}
+        for line in reversed(self._lines):
+            if line not in unneeded or re.search(rf"\b{unneeded[line]}\b", body):
+                body = f"{line}\n    {body}"
+        source = f"def run({parameters}):\n    {body}"
         namespace = dict(self.constants)
         exec(compile(source, "<rope_triton plan>", "exec"), namespace)
         namespace["run"].__doc__ = source

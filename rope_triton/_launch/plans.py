@@ -90,8 +90,7 @@ def _make(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Plan:
     elif call.q.device.type != "meta":
         _add_eager_run(script, call)
     if written := real.written():
-        script.add(
-            f"{script.constant(torch.autograd.graph.increment_version)}(({', '.join(written)},))"
+        script.add(f"{script.constant(torch.autograd.graph.increment_version)}(({', '.join(written)},))"
         )
     requires_grad = any(x is not None and x.requires_grad for x in tensors)
     return Plan(
