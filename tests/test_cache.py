@@ -20,7 +20,16 @@ from tests.oracle import (
     tensor,
 )
 
-FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
+EACH_FP8 = pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(
+            x, marks=pytest.mark.skipif(not runtime.supports_fp8(x), reason=f"no {x} here")
+        )
+        for x in FP8
+    ],
+)
 BF16 = torch.bfloat16
 
 
@@ -119,10 +128,9 @@ def test_bad_indices_poison_q_and_cache_nothing(backend):
     assert_cache(cache.v, with_rows(old[1], [11], v[:1]))
 
 
-@pytest.mark.parametrize("dtype", FP8)
+@EACH_FP8
 @pytest.mark.parametrize("scales", [[0.3], [1e-6, 7.0], None])
 def test_fp8(dtype, scales, backend):
-    skip_without_fp8(dtype)
     (q, k, v), cache = projection(), new_cache(dtype=dtype)
     v[0, 0, :3] = tensor([torch.inf, -torch.inf, 1e6])
     scale, q_scale = scales and tensor(scales), randn(4).abs()
@@ -141,22 +149,16 @@ def test_fp8(dtype, scales, backend):
     assert_same_bits(q_fp8, stored(q, q_scale))
 
 
-@pytest.mark.parametrize("dtype", FP8)
+@EACH_FP8
 def test_fp8_rounds_once_and_keeps_nan(dtype, backend):
-    skip_without_fp8(dtype)
     (q, k, v), cache = projection(1, dtype=torch.float32), new_cache(dtype=dtype)
-    step = torch.finfo(dtype).eps
+    step = 0.125 if "e4m3" in str(dtype) else 0.25
     # Just past a tie, which a first rounding to fp16 would turn into one.
     v[0, 0, :4] = tensor([1 + step / 2 + 1e-6, -1 - 1.5 * step + 1e-6, 1 + step / 2, torch.nan])
     rt.apply_rope_and_cache_(q, k, v, cache, tensor([0]), frequencies(16), tensor([0]))
     stored = cache.v[0, 0, 0, :4].float()
     assert stored[:3].tolist() == [1 + step, -1 - step, 1]
     assert stored[3].isnan()
-
-
-def skip_without_fp8(dtype):
-    if not runtime.supports_fp8(dtype):
-        pytest.skip(f"this GPU has no {dtype}")
 
 
 def test_cache_of_many_gigabytes(backend):
@@ -190,9 +192,8 @@ def test_shift_equals_rotating_at_the_new_position(pairing, delta, backend):
     assert_cache(cache.v, old[1])
 
 
-@pytest.mark.parametrize("dtype", FP8)
+@EACH_FP8
 def test_shift_saturates_in_fp8(dtype, backend):
-    skip_without_fp8(dtype)
     top = torch.finfo(dtype).max
     keys = tensor([[[[top, 2.0, top, 0.0]]]]).to(dtype)
     cache = rt.KVCache(keys, None, tensor([0.5]))
@@ -276,3 +277,67 @@ def test_bad_shift():
         rt.shift_cached_keys_(cache, slots, frequencies(16), tensor([1, 2, 3]))
     with pytest.raises(RuntimeError, match="freqs needs a gradient"):
         rt.shift_cached_keys_(cache, slots, frequencies(16).requires_grad_(), 1)
+
+
+@pytest.mark.parametrize("freqs", [frequencies(16), None], ids=["turning", "not_turning"])
+def test_a_position_outside_a_contiguous_cache_touches_no_other_sequence(freqs, backend):
+    q, k, v = randn(3, 2, 1, 3, 16).unbind()
+    cache = rt.KVCache(*randn(2, 2, 1, 4, 16))
+    old, positions = [x.clone() for x in cache[:2]], tensor([[3, 4, -1], [-5, 2**40, 1]])
+    rt.apply_rope_and_cache_(q, k, v, cache, None, freqs, positions, layout="bhsd")
+    assert q.isnan().all(-1)[:, 0].tolist() == [[False, True, False]] * 2
+    for got, want, x in zip(cache[:2], old, (k, v), strict=True):
+        want[0, :, 3], want[1, :, 1] = x[0, :, 0], x[1, :, 2]
+        assert_same_bits(got, want)
+
+
+def test_flat_pools_and_a_number_for_a_scale(backend):
+    (q, k, v), slots = projection(), tensor([7, 0, -1, 4, 3])
+    cache = rt.KVCache(*torch.zeros(2, 9, 2, 16, device=DEVICE).to(FP8[1]), 0.3, 2)
+    before = q.clone(), k.clone()
+    _, turned = rt.apply_rope(q, k, frequencies(16), slots, layout="thd")
+    rt.apply_rope_and_cache_(
+        q, k, v, cache, slots, frequencies(16), slots, write_q=False, write_k=False
+    )
+    kept = slots >= 0
+    assert_same_bits(cache.k[slots[kept]], (turned.float() / tensor([0.3]))[kept].to(FP8[1]))
+    assert_same_bits(cache.v[slots[kept]], (v.float() / 2)[kept].to(FP8[1]))
+    torch.testing.assert_close((q, k), before, atol=0, rtol=0)
+
+
+def test_outputs_and_channels_of_q_that_lie_apart(backend):
+    (q, k, v), cache, slots = projection(), new_cache(), tensor([7, 0, 1, 4, 3])
+    nope, out = randn(5, 4, 24, dtype=BF16), (None, torch.empty_like(k), torch.empty_like(v))
+    nope_fp8, before = torch.empty_like(nope, dtype=FP8[1]), k.clone()
+    want = rt.apply_rope(q, k, frequencies(16), slots, layout="thd")
+    got = rt.apply_rope_and_cache_(
+        q, k, v, cache, slots, frequencies(16), slots, out=out, q_nope=(nope, nope_fp8), q_scale=0.5
+    )
+    assert got[0] is q
+    assert got[1] is out[1]
+    torch.testing.assert_close((*got, out[2], k), (*want, v, before), atol=0, rtol=0)
+    assert_same_bits(nope_fp8, (nope.float() * 2).to(FP8[1]))
+
+
+@pytest.mark.parametrize("scale", [0.3, 1 / 448, 7.0, 0.999999])
+def test_every_bf16_is_stored_as_its_rounded_quotient(scale, backend):
+    values = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(BF16).view(32, 1, 2048)
+    values = values.nan_to_num(0, torch.inf, -torch.inf)
+    cache = rt.KVCache(torch.empty_like(values, dtype=FP8[1]), None, scale)
+    slots = torch.arange(32, device=DEVICE)
+    rt.apply_rope_and_cache_(values[:, :0], values, None, cache, slots, None, None, write_k=False)
+    assert_same_bits(cache.k, (values.float() / tensor([scale])).clamp(-57344, 57344).to(FP8[1]))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (randn(4, 2, 2, 3, 8), "5-D keys"),
+        (randn(4, 3, 2, 9).byte(), "nvfp4"),
+        (randn(4, 3, 2, 16).byte(), r"\.view\(torch.float8_e4m3fn\)"),
+    ],
+)
+def test_a_format_that_cannot_be_written_is_refused_by_name(keys, message):
+    q, k, _ = projection()
+    with pytest.raises((TypeError, ValueError), match=message):
+        rt.apply_rope_and_cache_(q, k, None, rt.KVCache(keys, None), randint(0, 9, 5), None, None)

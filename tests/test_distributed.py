@@ -83,6 +83,33 @@ def check_sharded_gradients(mesh):
         torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+def check_every_form_of_norm(mesh):
+    cases = [(Shard(1), "head"), (Shard(0), "token"), (Shard(2), "token")]
+    for placement, over in cases:
+        q, k = activations("bhsd", grad=True)
+        shapes = (6, 8), (16,), (48,), (8,), (3, 5), (1, 5, 2, 8), (1, 5, 2, 8)
+        *parameters, gain, cos, sin = learned = [torch.randn(x, requires_grad=True) for x in shapes]
+        norm = rt.QKNorm(*parameters[:2], 1e-3, 0.0, *parameters[2:], center=True, over=over)
+        options = {
+            "freqs": rt.CosSin(cos, sin, True),
+            "layout": "bhsd",
+            "norm": norm,
+            "q_gain": gain,
+        }
+        results = []
+        for inputs in ([q, k], [spread(x, mesh, placement) for x in (q, k)]):
+            outputs = [gathered(y) for y in rt.apply_rope(*inputs, **options)]
+            grads = torch.autograd.grad(sum(y.sin().sum() for y in outputs), inputs + learned)
+            results.append([*outputs, *map(gathered, grads)])
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+        with torch.no_grad():
+            out = [spread(torch.empty_like(x), mesh, placement) for x in (q, k)]
+            rt.apply_rope(*inputs, **options, out=out)
+        torch.testing.assert_close([*map(gathered, out)], results[0][:2])
+    with pytest.raises(ValueError, match="sharded over its heads with norm"):
+        rt.apply_rope(*(spread(x, mesh, Shard(1)) for x in (q, k)), **options)
+
+
 def gathered(x):
     return x.full_tensor() if isinstance(x, DTensor) else x
 
@@ -154,6 +181,7 @@ def run_rank(rank, store):
     torch.manual_seed(0)
     for check in (check_sharded_results, check_packed_and_compiled, check_refusals, check_fsdp):
         check(mesh)
+    check_every_form_of_norm(mesh)
     os.environ["ROPE_TRITON_BACKEND"] = "triton"
     check_sharded_gradients(mesh)
     dist.destroy_process_group()

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -138,3 +139,29 @@ def test_bad_construction(options, message):
 def test_wrong_head_size():
     with pytest.raises(ValueError, match=r"heads of size 8, got .* \[1, 1, 16\]"):
         rt.Rope(8)(randn(1, 1, 16), layout="thd")
+
+
+def test_long_frequencies_are_evicted_only_once_the_device_is_idle(monkeypatch):
+    """On a stand-in for a GPU, where another stream or a graph may be reading them."""
+    cache, gpu, events = (
+        rt.Rope(8, scaling=rt.scaling.DynamicNTK(2, 4))._cache,
+        torch.device("cuda", 0),
+        [],
+    )
+    to, capturing = torch.Tensor.to, [False]
+
+    def upload(x, device, *args, **kwargs):
+        assert not kwargs.get("non_blocking")
+        return x.clone() if device == gpu else to(x, device, *args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "to", upload)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: events.append("synchronize"))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing[0])
+    for length in range(5, 300):
+        weakref.finalize(cache.get(gpu, length), events.append, length).atexit = False
+        capturing[0] = length == 6
+        cache.get(gpu, length)
+        capturing[0] = False
+    assert events[:3] == ["synchronize", 5, 7]
+    assert 6 not in events
+    assert len(cache._ready) <= 65

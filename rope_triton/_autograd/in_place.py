@@ -79,8 +79,8 @@ def rotate_in_place(
 @functools.lru_cache(maxsize=16)  # the layers of one step
 def _arrange(options: tuple[Any, ...], *places: Any) -> Arrangement:
     views = []
-    for field, base, geometry, window in places:
-        whole = Window(*geometry, 0)
+    for field, base, (shape, strides), window in places:
+        whole = Window(shape, strides, 0)
         views.append(View(field, base, window or whole, whole, reshaping(window or whole, whole)))
     is_simple = views[0].field == "q" and all(
         view.steps and view.base == i for i, view in enumerate(views)
@@ -152,8 +152,8 @@ def _through_parts(call: Call, views: tuple[View, ...], grads: Tensors) -> list[
     for grad, result in zip(grads, results, strict=True):
         if grad is not None:
             result.copy_(grad)
-    q, k = (*(view.window.take(results[view.base]) for view in views), None)[:2]
-    assert q is not None
+    q = views[0].window.take(results[views[0].base])
+    k = views[1].window.take(results[views[1].base]) if len(views) > 1 else None  # type: ignore[assignment]
     if is_direct:
         run_backward(*call.replace(q_grad=q, k_grad=k, q_out=q, k_out=k).pack())
     else:  # double backward and tracers must see every step

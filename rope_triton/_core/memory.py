@@ -20,7 +20,7 @@ def is_in_storage(x: Tensor) -> bool:
     if x.is_meta or x.numel() == 0:
         return True
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (x.storage_offset() + last + 1) * x.element_size() <= x.untyped_storage().nbytes()
+    return bool((x.storage_offset() + last + 1) * x.element_size() <= x.untyped_storage().nbytes())
 
 
 def check_storages(call: Call) -> None:

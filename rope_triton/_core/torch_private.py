@@ -68,7 +68,7 @@ def is_watched() -> bool:
         or torch.compiler.is_compiling()
         or _dispatch_modes() > 0
         or transforms_active(())
-        or torch.jit.is_tracing()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or _has_key(_PRE_DISPATCH)
     )
 
@@ -100,9 +100,9 @@ def tensor_guard(
     That covers the dispatch keys of the tensors and of the thread. No tensor may come twice.
     """
     if _TensorGuards:
-        return _TensorGuards(
+        return _TensorGuards(  # type: ignore[no-any-return]
             *tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides
-        ).check  # type: ignore[no-any-return]
+        ).check
     sizes = [shape + steps for shape, steps in zip(shapes, strides, strict=True)]
     traits = list(map(_traits, tensors))
 
@@ -144,7 +144,7 @@ def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:
-    """`Function.apply` adds only the handling of `torch.func`, for a twentieth of a training call."""
+    """`Function.apply` adds only `torch.func`'s needs, at a twentieth of a training call."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)  # type: ignore[no-any-return]
 
 

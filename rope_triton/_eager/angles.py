@@ -88,7 +88,7 @@ def _by_pair(positions: Tensor, call: Call, length: int) -> Tensor:
 def _is_small(call: Call, length: int, terms: tuple[Tensor | None, ...], may_read: bool) -> bool:
     if not (type(length) is int and type(call.offset) is int) or torch.compiler.is_compiling():
         return False
-    most = abs(call.offset) + length
+    most: int = abs(call.offset) + length
     for term in (*terms, call.cu_seqlens):
         if term is not None and term.numel():
             if not (may_read and term.is_cpu):

@@ -68,7 +68,7 @@ def _each(view: Any, target: Tensor, heads: Heads, angles: Angles) -> tuple[Tens
 
 
 def _find_slots(call: Call, position: Tensor) -> tuple[Tensor, Tensor]:
-    """[batch, row] slots, negative for no write; and as [batch, row, 1], which are not too large."""
+    """[batch, row] slots, negative for no write; and as [batch, row, 1], those that fit."""
     batch, length, _, _ = call.sizes
     blocks, block_size = cache_dims(call, call.k_cache.shape, 1)[:2]
     if call.slots is None:

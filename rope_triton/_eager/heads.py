@@ -1,6 +1,6 @@
 """The norm, the rotation and the gain in plain PyTorch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,8 @@ class Heads(NamedTuple):
 
 def heads_of(call: Call, field: str) -> Heads:
     x = getattr(call, field)
-    weight = bias = gain = None
+    weight = bias = None
+    gain: Any = None
     if call.normed:
         weight, bias = (
             _by_head(getattr(call, f"{field}_{kind}"), x, call.layout)

@@ -76,7 +76,7 @@ def bind(call: Call) -> Binding:
     if call.cu_seqlens is not None:
         sequences = Scalar(call.cu_seqlens.shape[0] - 1, "i32")
     found = {field: heads for field in STREAMS if (heads := _heads(call, field)) is not None}
-    has_outputs = call.job == WRITE or (call.job == GRADIENTS and not call.orders)  # the caller's
+    is_given_outputs = call.job == WRITE or (call.job == GRADIENTS and not call.orders)
     is_odd = call.pairs & (call.pairs - 1) != 0
     return Binding(
         (Team(tuple(found.values()), len(found), 1, 0, 0, 1),),
@@ -90,7 +90,7 @@ def bind(call: Call) -> Binding:
         _norm(call),
         _cache(call),
         None if call.q_grad is None else Sums(None, None, None, None, None, None),
-        overwrites=any(x.in_place or (x.target is not None and has_outputs) for x in found.values()),
+        overwrites=any(x.in_place or (x.target is not None and is_given_outputs) for x in found.values()),
         dependent_launch=call.pdl,
         fields=tuple(found),
         may_fold=is_odd and bool(tokens * call.pairs < 2**32),
@@ -278,9 +278,10 @@ def _cache(call: Call) -> Cache | None:
         call.q.shape[:2] if call.job == SHIFT else cache_dims(call, call.k_cache.shape, 1)[:2]
     )
     if call.slots is None:
-        return Cache(False, False, False, Scalar(rows), 1, False)
+        return Cache(False, False, False, Scalar(rows), 1, False)  # type: ignore[arg-type]
     slots, count = (
         _singly(call.slots, _by_token(call.slots)[1:]),
         Scalar(call.slots.shape[-1], "i32"),
     )
+    assert slots is not None
     return Cache(True, slots, count, Scalar(blocks * int(rows)), int(rows) or 1, call.job == SHIFT)

@@ -90,7 +90,8 @@ def _make(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Plan:
     elif call.q.device.type != "meta":
         _add_eager_run(script, call)
     if written := real.written():
-        script.add(f"{script.constant(torch.autograd.graph.increment_version)}(({', '.join(written)},))"
+        script.add(
+            f"{script.constant(torch.autograd.graph.increment_version)}(({', '.join(written)},))"
         )
     requires_grad = any(x is not None and x.requires_grad for x in tensors)
     return Plan(
@@ -112,9 +113,8 @@ def _add_eager_run(script: Script, call: Call) -> None:
     options = {field: x for field in OPTIONS if (x := getattr(call, field)) != DEFAULTS[field]}
     fields = [f"{field}={x.code}" for field, x in call.operands().items()]
     fields += [f"{field}={script.constant(x)}" for field, x in options.items()]
-    script.add(
-        f"{script.constant(_run_eagerly)}({script.constant(Call)}({', '.join(fields)}, offset=offset))"
-    )
+    whole = f"{script.constant(Call)}({', '.join(fields)}, offset=offset)"
+    script.add(f"{script.constant(_run_eagerly)}({whole})")
 
 
 def _run_eagerly(call: Call) -> None:

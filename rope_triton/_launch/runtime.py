@@ -56,6 +56,8 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 
 def device_name(device: torch.device) -> str:
+    if INTERPRETED:
+        return "Triton's interpreter"
     target = driver.active.get_current_target()
     model = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
     return f"{model} ({target.backend} {target.arch})"
@@ -75,6 +77,12 @@ def has_dependent_launch() -> bool:
 
 def supports_fp8(dtype: torch.dtype) -> bool:
     if INTERPRETED:
+        from triton.runtime.interpreter import interpreter_builder
+
+        try:
+            tl.dtype(_TYPE_NAMES[dtype]).to_ir(interpreter_builder)
+        except ValueError:  # AMD's formats, in Triton 3.6
+            return False
         return True
     options = make_backend(driver.active.get_current_target()).parse_options(_UNFUSED)
     return _TYPE_NAMES[dtype] in options.supported_fp8_dtypes

@@ -189,7 +189,7 @@ def _chunked(x: Any, binding: Any, parts: int) -> Any:
 
 
 def _vector(binding: Any) -> int:
-    """Entries of a chunk in one thread: enough for the narrowest dtype to go out 16 bytes a time."""
+    """Entries of a chunk in one thread: enough for 16 bytes of the narrowest dtype."""
     stored = (y for x in binding.tensors for y in (x.source, x.copy) if y)
     size = min(y.base.tensor.element_size() for y in stored)
     if (
