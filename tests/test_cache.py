@@ -24,9 +24,7 @@ FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.floa
 EACH_FP8 = pytest.mark.parametrize(
     "dtype",
     [
-        pytest.param(
-            x, marks=pytest.mark.skipif(not runtime.supports_fp8(x), reason=f"no {x} here")
-        )
+        pytest.param(x, marks=pytest.mark.skipif(not runtime.supports_fp8(x), reason=f"no {x}"))
         for x in FP8
     ],
 )

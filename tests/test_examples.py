@@ -78,3 +78,40 @@ def test_a_layer_of_smollm2_rotated_in_place(launches):
     print("relative error of the output, dx, dWq, dWk and dWv:", [f"{e:.1e}" for e in errors])
     assert max(errors) < 2e-5  # transformers rounds angles of up to 256 radians to fp32
     assert len(launches) == 2
+
+
+@pytest.mark.download
+def test_smollm2s_activations_in_steps_of_changing_length(launches, monkeypatch, tmp_path):
+    monkeypatch.setenv("ROPE_TRITON_AUTOTUNE", "1")
+    monkeypatch.setenv("ROPE_TRITON_CACHE_DIR", str(tmp_path))
+    model = AutoModelForCausalLM.from_pretrained(serve.MODEL, dtype=torch.float32).to(DEVICE)
+    text = bytes(train.load_text()[:8000].tolist()).decode(errors="ignore")
+    counts = [300, 1, 7, 95, 2, 311, 33, 1, 18]
+    ids = tensor([AutoTokenizer.from_pretrained(serve.MODEL).encode(text)[: sum(counts)]])
+    rope, positions, errors = (
+        rt.Rope.from_config(model.config),
+        torch.arange(sum(counts), device=DEVICE),
+        [],
+    )
+    with torch.no_grad():
+        whole = model(ids, output_hidden_states=True)
+        for index in (0, 10, 29):
+            layer, theirs = model.model.layers[index], whole.past_key_values.layers[index]
+            hidden = layer.input_layernorm(whole.hidden_states[index])
+            qkv = torch.cat([getattr(layer.self_attn, f"{x}_proj")(hidden[0]) for x in "qkv"], 1)
+            q, k, v = qkv.view(-1, 15, 64).split([9, 3, 3], 1)
+            tables = model.model.rotary_emb(hidden, positions[None])
+            want_q, _ = apply_rotary_pos_emb(q[None], k[None], *tables, unsqueeze_dim=2)
+            cache = rt.KVCache(*qkv.new_zeros(2, 48, 16, 3, 64))
+            slots = torch.randperm(768, device=DEVICE)
+            for step in zip(*(x.split(counts) for x in (q, k, v, slots, positions)), strict=True):
+                rope.apply_and_cache_(*step[:3], cache, *step[3:])
+            keys, values = (x.flatten(0, 1)[slots].transpose(0, 1) for x in cache[:2])
+            assert torch.equal(values, theirs.values[0])
+            errors += [
+                (a - b).norm() / b.norm() for a, b in ((q, want_q[0]), (keys, theirs.keys[0]))
+            ]
+    print(f"largest relative error of q and the cached keys: {max(errors):.1e}")
+    print(len(launches), "launches;", len(list(tmp_path.iterdir())), "tuned")
+    assert max(errors) < 2e-5  # transformers rounds angles of up to 768 radians to fp32
+    assert len(launches) >= 3 * len(counts)

@@ -40,7 +40,9 @@ def find_position(call: Call, may_read: bool = False) -> Position:
         given = _by_pair(given.to(device) if call.q.is_mps else given, call, length)
         floating = given if given.is_floating_point() else None
     offsets = None if call.offsets is None else call.offsets.to(device).reshape(-1, 1, 1, 1)
-    is_small = _is_small(call, length, (given if floating is None else None, offsets), may_read)
+    is_small = _is_small(
+        call, length, (call.positions if floating is None else None, call.offsets), may_read
+    )
 
     terms = [] if given is None or floating is not None else [given]
     if given is None:
@@ -93,9 +95,10 @@ def _is_small(call: Call, length: int, terms: tuple[Tensor | None, ...], may_rea
         if term is not None and term.numel():
             if not (may_read and term.is_cpu):
                 return False
-            ends = term.flatten().tolist() if term.numel() <= 64 else map(int, term.aminmax())
+            is_short = term.ndim == 1 and term.numel() <= 64
+            ends = term.tolist() if is_short else map(int, term.aminmax())
             most += max(map(abs, ends))
-    return most < 2**EXACT_BITS
+    return most < 1 << EXACT_BITS
 
 
 def _boundaries(bounds: Tensor) -> tuple[Tensor, Tensor]:

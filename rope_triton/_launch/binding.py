@@ -90,7 +90,7 @@ def bind(call: Call) -> Binding:
         _norm(call),
         _cache(call),
         None if call.q_grad is None else Sums(None, None, None, None, None, None),
-        overwrites=any(x.in_place or (x.target is not None and is_given_outputs) for x in found.values()),
+        overwrites=any(x.in_place or (is_given_outputs and bool(x.target)) for x in found.values()),
         dependent_launch=call.pdl,
         fields=tuple(found),
         may_fold=is_odd and bool(tokens * call.pairs < 2**32),

@@ -79,6 +79,7 @@ def _make(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Plan:
     call, returned = results.with_results(call, v)
 
     ending = code_of(returned)
+    requires_grad = any(x is not None and x.requires_grad for x in tensors)
     uses_kernel = backend.uses_kernel(call.q.device)
     if call.q_grad is not None:
         binding, partial_sums, totals = sums.fit_with_sums(bind(call), call)
@@ -88,12 +89,11 @@ def _make(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Plan:
     elif uses_kernel:
         _add_launch(script, bind(call), call)
     elif call.q.device.type != "meta":
-        _add_eager_run(script, call)
+        _add_eager_run(script, call, requires_grad)
     if written := real.written():
         script.add(
             f"{script.constant(torch.autograd.graph.increment_version)}(({', '.join(written)},))"
         )
-    requires_grad = any(x is not None and x.requires_grad for x in tensors)
     return Plan(
         script.function("tensors, options, offset", ending),
         recognises,
@@ -109,14 +109,10 @@ def _add_launch(script: Script, binding: Binding, call: Call) -> None:
         launchers.add_launch(script, binding, call)
 
 
-def _add_eager_run(script: Script, call: Call) -> None:
+def _add_eager_run(script: Script, call: Call, requires_grad: bool) -> None:
     options = {field: x for field in OPTIONS if (x := getattr(call, field)) != DEFAULTS[field]}
     fields = [f"{field}={x.code}" for field, x in call.operands().items()]
     fields += [f"{field}={script.constant(x)}" for field, x in options.items()]
     whole = f"{script.constant(Call)}({', '.join(fields)}, offset=offset)"
-    script.add(f"{script.constant(_run_eagerly)}({whole})")
-
-
-def _run_eagerly(call: Call) -> None:
-    with torch.set_grad_enabled(False):
-        eager_backend.execute(call, may_read=True)
+    execute = torch.no_grad()(eager_backend.execute) if requires_grad else eager_backend.execute
+    script.add(f"{script.constant(execute)}({whole}, may_read=True)")

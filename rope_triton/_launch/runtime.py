@@ -76,14 +76,8 @@ def has_dependent_launch() -> bool:
 
 
 def supports_fp8(dtype: torch.dtype) -> bool:
-    if INTERPRETED:
-        from triton.runtime.interpreter import interpreter_builder
-
-        try:
-            tl.dtype(_TYPE_NAMES[dtype]).to_ir(interpreter_builder)
-        except ValueError:  # AMD's formats, in Triton 3.6
-            return False
-        return True
+    if INTERPRETED:  # that of Triton 3.6 lists AMD's formats, but lacks them
+        return "fnuz" not in str(dtype) or not triton.__version__.startswith("3.6")
     options = make_backend(driver.active.get_current_target()).parse_options(_UNFUSED)
     return _TYPE_NAMES[dtype] in options.supported_fp8_dtypes
 
