@@ -55,6 +55,8 @@ _SETTINGS = {
         "attn_config": {"rope_theta": 1e4, "kv_n_heads": 1, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 256, "ffn_hidden_size": 256},
     },
+    # Its attention is unscaled, so with large heads one ulp of a weight moves gradients by 1e-4.
+    "embedding_gemma2_text": {"head_dim": 32},
     "esm": {"position_embedding_type": "rotary", "pad_token_id": 1},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "glm4v_moe_text": _HALF_ROTARY,
