@@ -18,7 +18,8 @@ from rope_triton.kernels.turns import split_float, turns_of
 
 SIGN_BIT = tl.constexpr(0x80000000)
 QUARTER_TURN = tl.constexpr(2**30)
-RADIANS = tl.constexpr(math.pi / 2**32)  # in half a unit of `turns_of`
+UNITS_A_RADIAN = tl.constexpr(2**32 / math.tau)  # those of `turns_of`
+PI_FIXED = tl.constexpr(round(math.pi * 2**29))
 
 
 class Angles(NamedTuple):
@@ -59,7 +60,9 @@ def reduce_angle(
         is_large = tl.abs(rough) + tl.abs(more_rough) >= 1.0
         poison = tl.where(power < 256, position.floating * poison, not_a_number())
         rough += more_rough + poison
-    x = tl.fma((turns << 1).to(tl.int32, bitcast=True).to(tl.float32), RADIANS, poison)
+    # Radians in fixed point too, so that the angle is rounded to fp32 only once.
+    fixed = (turns << 1).to(tl.int32, bitcast=True).to(tl.int64) * PI_FIXED >> 32
+    x = tl.fma(fixed.to(tl.int32).to(tl.float32), 2.0**-29, poison)
     if not positions.floating:
         x = flipped(x, rough)
     odd = tl.add(turns, QUARTER_TURN, sanitize_overflow=False)
@@ -70,7 +73,7 @@ def reduce_angle(
 def signed_turns(turns: tl.tensor, rough: tl.tensor) -> tl.tensor:
     """The plain product stands in below a radian, where `turns_of` may be out of its range."""
     turns = turns.to(tl.int64)
-    small = (tl.where(tl.abs(rough) < 1.0, rough, 0.0) * (0.5 / RADIANS)).to(tl.int32)
+    small = (tl.where(tl.abs(rough) < 1.0, rough, 0.0) * UNITS_A_RADIAN).to(tl.int32)
     return tl.where(tl.abs(rough) < 1.0, small, tl.where(rough < 0, -turns, turns))
 
 

@@ -24,7 +24,10 @@ TILES = sorted({tile for bucket in tiles.BUCKETS for tile in bucket.tiles})
 def test_exact_at_any_position(end, backend):
     freqs, positions = frequencies(128), end - torch.arange(96, device=DEVICE) * 7
     q = randn(96, 4, 128, dtype=torch.bfloat16)
-    want = rotate(q, angles(positions, freqs))
+    # In two steps, since one product would not fit in an fp64.
+    want = rotate(
+        rotate(q, angles(positions - positions % 4096, freqs)), angles(positions % 4096, freqs)
+    )
     got, _ = rt.apply_rope(q, None, freqs, positions, layout="thd")
     correctly_rounded = (got == want.bfloat16()).double().mean()
 
@@ -33,7 +36,7 @@ def test_exact_at_any_position(end, backend):
     error = (torch.hypot(*(got - want).chunk(2, -1)) / lengths).max()
     print(f"{backend} at {end}: bf16 {correctly_rounded:.3%} correctly rounded, fp32 {error:.1e}")
     assert correctly_rounded >= 0.999
-    assert error <= 5e-7
+    assert error <= 2e-7
 
 
 def test_large_and_negative_frequencies(backend):
