@@ -1,5 +1,6 @@
 """Inputs that could give a wrong result with no word: each is right, NaN, or refused."""
 
+import gc
 import io
 import itertools
 import weakref
@@ -257,11 +258,33 @@ def test_a_tensor_saved_through_hooks_that_have_ended(module, hooks, frozen):
         loss = (base * weight).square().sum()
     with pytest.raises(rt.UnsafeWriteError, match="saved one through hooks"):
         module.apply_rope_(base[:, :2], None, FREQS, layout="thd")
-    with pytest.raises(RuntimeError, match="saved one through hooks"):
+    with torch.no_grad(), pytest.raises(RuntimeError, match="saved one through hooks"):
         module.apply_rope(other, None, FREQS, layout="thd", out=(base.detach()[:, :2], None))
     module.apply_rope_(other, None, FREQS, layout="thd")
     loss.backward()
     module.apply_rope_(base.detach(), None, FREQS, layout="thd")
+
+
+@pytest.mark.versions
+def test_hooks_still_work_inside_and_around_compiled_code():
+    def step(x):
+        with save_on_cpu():
+            return x.sin().square().sum()
+
+    x = randn(4, grad=True)
+    with saved_tensors_hooks(torch.clone, lambda x: x):
+        loss = torch.compile(step, backend="aot_eager")(x)
+    torch.testing.assert_close(torch.autograd.grad(loss, x)[0], (2 * x).sin())
+
+
+def test_a_plan_keeps_no_tensor_alive(launches):
+    q = randn(3, 5, 8)
+    rt.apply_rope_(q, None, FREQS, layout="thd", scale=1.2345)
+    reference = weakref.ref(q.untyped_storage())
+    del q
+    gc.collect()
+    assert reference() is None
+    assert launches
 
 
 def test_the_notes_on_hooks_keep_no_tensor_alive():

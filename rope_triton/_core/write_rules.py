@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch import is_grad_enabled
 
 from rope_triton._core import hooked, memory, modes, torch_private
 from rope_triton._core.call import NEW, ROLES, WRITE, Call, Tensors
@@ -23,14 +24,16 @@ def refuse(reason: str, advice: str = "apply_rope") -> NoReturn:
 
 def may_escape_versions() -> bool:
     """Whether `check_versions` has anything to look for."""
-    return saved_tensor_hooks() is not None or backward_pass_id() >= 0 or bool(hooked.notes)
+    return bool(hooked.notes) or (
+        is_grad_enabled() and (saved_tensor_hooks() is not None or backward_pass_id() >= 0)
+    )
 
 
-def check_versions(written: Sequence[Any]) -> None:
-    """With autograd on, refuse where a write could escape its version checks."""
-    if saved_tensor_hooks() is not None:
+def check_versions(written: Sequence[Any], with_autograd: bool) -> None:
+    """Refuse where a write could escape autograd's version checks."""
+    if with_autograd and saved_tensor_hooks() is not None:
         refuse("activation checkpointing or saved-tensor hooks turn autograd's checks off")
-    if backward_pass_id() >= 0 and not all(x.requires_grad for x in written):
+    if with_autograd and backward_pass_id() >= 0 and not all(x.requires_grad for x in written):
         refuse("a checkpoint is recomputing, and may have rotated the same frozen tensor before")
     if hooked.notes and any(map(hooked.is_saved, written)):
         refuse("an earlier operation saved one through hooks, which turn autograd's checks off")
@@ -62,9 +65,7 @@ def check_write(call: Call, is_traced: bool = False) -> None:
     tensors = list(operands.values())
     if torch_private.transforms_active(tensors):
         refuse("a torch.func transform or forward-mode AD is active")
-    if not torch.is_grad_enabled():
-        return
-    learned = [field for field, x in operands.items() if x.requires_grad]
+    learned = [field for field, x in operands.items() if x.requires_grad and is_grad_enabled()]
     if learned and not is_differentiable(call):
         kind = (
             "a call with out= has"
@@ -77,7 +78,7 @@ def check_write(call: Call, is_traced: bool = False) -> None:
         )
     if is_traced or torch.compiler.is_dynamo_compiling():  # a graph's inputs are checked as it runs
         return
-    check_versions([operands[field] for field in call.written()])
+    check_versions([operands[field] for field in call.written()], is_grad_enabled())
     for field in call.written():
         if field in learned or set(learned) - {"q", "k"}:
             check_mutable(field, operands[field])

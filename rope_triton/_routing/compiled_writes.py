@@ -81,8 +81,7 @@ class _Backend:
             )
 
         def run(*inputs: Any) -> Any:
-            if with_autograd:
-                _check_autograd([inputs[i] for i in written])
+            _check_autograd([inputs[i] for i in written], with_autograd)
             groups = (group for group in _sharing(inputs, watched) if not apart.isdisjoint(group))
             if compiled is not None and not any(_is_entangled(inputs, group) for group in groups):
                 return compiled(*inputs)
@@ -124,12 +123,12 @@ def _is_addressed(module: torch.fx.GraphModule, traced: Tensor) -> bool:
     return False
 
 
-def _check_autograd(written: list[Tensor]) -> None:
+def _check_autograd(written: list[Tensor], with_autograd: bool) -> None:
     """The compiler guards what happens inside its graph, but an input has a history outside."""
     if write_rules.may_escape_versions():
-        write_rules.check_versions(written)
+        write_rules.check_versions(written, with_autograd)
     for x in written:
-        if x.requires_grad:
+        if with_autograd and x.requires_grad:
             write_rules.check_mutable("an input of the compiled function", x)
 
 

@@ -25,7 +25,7 @@ def route(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Any:
             candidates = ()
         for plan in candidates:
             records = plan.requires_grad and is_grad_enabled()
-            if plan.writes and (records or (is_grad_enabled() and may_escape_versions())):
+            if plan.writes and (records or may_escape_versions()):
                 if records and plan.recognises(tensors, options):
                     return rotate_in_place(tensors, options, offset, route, plan)
             elif (found := plan.run(tensors, options, offset)) is not None:
