@@ -47,7 +47,7 @@ _TYPE_NAMES = {
 }
 _UNFUSED = {"enable_fp_fusion": False}  # the kernels spell out each fused multiply-add
 compiled_kernels: dict[Any, Any] = {}
-_lock = threading.RLock()
+_lock, _parsing = threading.RLock(), threading.Lock()
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -193,6 +193,14 @@ def _tool_options() -> dict[str, Any]:
     }
 
 
+class _Source(ASTSource):  # type: ignore[misc]
+    """One thread at a time reads the source: `ast.parse` is not thread-safe in Python 3.11.7."""
+
+    def make_ir(self, *args: Any) -> Any:
+        with _parsing:
+            return super().make_ir(*args)
+
+
 def compiler() -> Callable[[Binding], Any]:
     """Compiles for the current device, from any thread, and leaves the binary in Triton's cache."""
     target = driver.active.get_current_target()
@@ -210,7 +218,7 @@ def compiler() -> Callable[[Binding], Any]:
             **_tool_options(),
             **({"launch_pdl": True} if binding.dependent_launch else {}),
         }
-        source = ASTSource(kernel, signature, constants, attributes)
+        source = _Source(kernel, signature, constants, attributes)
         return triton.compile(source, target=target, options=options)
 
     return compile_kernel
