@@ -7,211 +7,52 @@ import functools
 import importlib.util
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import rope_triton as rt
-from bench.cases import (
-    BLOCK_SIZE,
-    CACHE_JOBS,
-    INTERPRETED,
-    MAIN,
-    Forward,
-    Inputs,
-    head_major,
-    token_major,
-)
+from bench import engines
+from bench.cases import CACHE_JOBS, INTERPRETED, MAIN, PLAIN_SHAPES
+from bench.inputs import EPS, START, Forward, Inputs, head_major, token_major
 
 OURS = "rope_triton"
-EPS = 1e-6
+Builder: TypeAlias = Callable[[Inputs], Forward | None]
 
 
-def ours(x: Inputs, library: ModuleType = rt) -> Forward:
-    norm = rt.QKNorm(x.q_weight, x.k_weight, EPS) if x.case.has_norm else None
-    if x.case.has_backward and x.packed is not None:
-        options = {"layout": "bhsd", "num_kv_heads": x.shape.k_heads}
-        return functools.partial(library.apply_rope_qkv, x.packed, x.freqs, **options)
-    if x.case.has_backward:
-        return lambda: library.apply_rope(x.q, x.k, x.freqs, layout="bhsd", norm=norm)
-    q, k, v = map(token_major, (x.q, x.k, x.v))
-    if x.case.job in CACHE_JOBS:
-        cache = rt.KVCache(x.k_cache, x.v_cache, x.cache_scale, x.cache_scale)
-        if x.case.job == "shift":
-            return _in_place(x, library.shift_cached_keys_, cache, x.slots, x.freqs, -64)
-        return _in_place(
-            x,
-            library.apply_rope_and_cache_,
-            q,
-            k,
-            v,
-            cache,
-            x.slots,
-            x.freqs,
-            x.positions,
-            norm=norm,
-        )
-    if x.cu_seqlens is not None:
-        return _in_place(
-            x, library.apply_rope_, q, k, x.freqs, layout="thd", cu_seqlens=x.cu_seqlens
-        )
-    return lambda: library.apply_rope_(x.q, x.k, x.freqs, x.positions, layout="bhsd")
+def ours(x: Inputs, library: ModuleType = rt, **options: Any) -> Forward:
+    job, turns = x.case.job, x.form.turns
+    angles = (x.freqs, x.positions) if turns else (None, None)
+    if job == "shift":
+        return x.in_place(library.shift_cached_keys_, x.cache, x.slots, x.freqs, -64)
+    options |= {"layout": "bhsd", "norm": x.norm, "q_gain": x.gain}
+    options |= {"rotary_start": x.shape.starts} if x.shape.mla_key_dim else {}
+    if job == "train" and x.packed is not None:
+        options["num_kv_heads"] = x.shape.k_heads
+        return functools.partial(library.apply_rope_qkv, x.packed, *angles, **options)
+    if job == "train" or x.out:
+        return functools.partial(library.apply_rope, x.q, x.k, *angles, out=x.out, **options)
+    if job == "contiguous":
+        cached = x.q, x.k, x.v, x.cache, None
+        return x.in_place(library.apply_rope_and_cache_, *cached, *angles, **options)
+    if job == "forward" and x.cu_seqlens is None:
+        return x.in_place(library.apply_rope_, x.q, x.k, *angles, **options)
+
+    (q, k, v), options["layout"] = x.by_token(), "thd"
+    if job == "forward":
+        options |= {"cu_seqlens": x.cu_seqlens, "offset": START}
+        return x.in_place(library.apply_rope_, q, k, x.freqs, **options)
+    if job == "fp8":
+        options |= {"q_fp8": x.q_fp8, "q_scale": x.cache.k_scale}
+        options |= {"write_q": False, "write_k": False}
+    return x.in_place(library.apply_rope_and_cache_, q, k, v, x.cache, x.slots, *angles, **options)
 
 
 def ours_with_pdl(x: Inputs) -> Forward | None:
-    return functools.partial(ours(x), pdl=True) if x.case.job == "serve" else None  # type: ignore[call-arg]
-
-
-def _in_place(x: Inputs, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Forward:
-    def run(**more: Any) -> Sequence[Tensor]:
-        call(*args, **kwargs, **more)
-        return x.q, x.k
-
-    return run
-
-
-def _torch_norm(x: Tensor, weight: Tensor) -> Tensor:
-    return F.rms_norm(x, weight.shape, weight, EPS)
-
-
-def _chain(
-    x: Inputs,
-    rotate: Callable[[Tensor, Tensor], Any],
-    norm: Callable[[Tensor, Tensor], Tensor] = _torch_norm,
-) -> Forward:
-    """The case's other steps around a rival's rotation, unfused."""
-    if x.case.job == "serve":
-        place = x.slots // BLOCK_SIZE, x.slots % BLOCK_SIZE
-
-    def run() -> Sequence[Tensor]:
-        q, k, v = x.split()
-        if x.case.has_norm:  # token-major, as Qwen3 has it
-            q = norm(q.transpose(1, 2), x.q_weight).transpose(1, 2)
-            k = norm(k.transpose(1, 2), x.k_weight).transpose(1, 2)
-        q, k = rotate(q, k)
-        if x.case.job == "serve":
-            x.k_cache[place], x.v_cache[place] = token_major(k), token_major(v)
-        return (q, k, v) if x.case.has_backward and x.packed is not None else (q, k)
-
-    return run
-
-
-def eager(x: Inputs) -> Forward:
-    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
-    from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb as apply_partial
-
-    chosen = apply_rotary_pos_emb if x.shape.rotary_dim == x.shape.head_dim else apply_partial
-    apply = getattr(chosen, "forward", chosen)  # with the `kernels` package, it is a module
-    if x.case.job == "learnable":
-        return _chain(x, lambda q, k: apply(q, k, *x.token_tables()))
-    tables = x.token_tables()
-    return _chain(x, lambda q, k: apply(q, k, *tables))
-
-
-def compiled(x: Inputs) -> Forward | None:
-    if x.case.model != MAIN or x.case.memory not in ("projection", "packed"):
-        return None  # each case takes seconds to compile
-    return torch.compile(eager(x), fullgraph=True, dynamic=False)
-
-
-def liger(x: Inputs) -> Forward | None:
-    from liger_kernel.transformers.functional import liger_rms_norm
-    from liger_kernel.transformers.rope import liger_rotary_pos_emb
-
-    if x.case.job == "learnable" or (x.case.has_norm and INTERPRETED):  # its norm fails there
-        return None
-    tables = x.token_tables()
-    return _chain(
-        x,
-        lambda q, k: liger_rotary_pos_emb(q, k, *tables),
-        lambda heads, weight: liger_rms_norm(heads, weight, EPS),
-    )
-
-
-def flash_attn(x: Inputs) -> Forward | None:
-    from flash_attn.layers.rotary import apply_rotary_emb
-
-    if x.case.job == "learnable" or x.shape.head_dim > 256:
-        return None
-    options = {
-        "inplace": not x.case.has_backward,
-        "cu_seqlens": x.cu_seqlens,
-        "max_seqlen": x.longest,
-    }
-    tables = x.tables()
-
-    def rotate(heads: Tensor) -> Any:
-        if x.cu_seqlens is None:
-            return apply_rotary_emb(heads.transpose(1, 2), *tables, **options).transpose(1, 2)
-        return head_major(apply_rotary_emb(token_major(heads), *tables, **options))
-
-    if x.case.has_backward or x.case.has_norm or x.cu_seqlens is not None:
-        return _chain(x, lambda q, k: (rotate(q), rotate(k)))
-    if x.packed is None:
-        q, k = x.q.transpose(1, 2), x.k.transpose(1, 2)
-        return _in_place(x, lambda: [apply_rotary_emb(y, *tables, **options) for y in (q, k)])
-    both = x.packed[:, : x.shape.q_heads + x.shape.k_heads].transpose(1, 2)
-    return _in_place(x, apply_rotary_emb, both, *tables, **options)
-
-
-def flashinfer(x: Inputs) -> Forward | None:
-    from flashinfer.rope import apply_rope_pos_ids_inplace
-
-    if x.case.has_backward or not x.q.is_cuda:
-        return None
-    arguments = x.positions.int(), x.shape.rotary_dim
-    if not x.case.has_norm:
-        return _in_place(
-            x, apply_rope_pos_ids_inplace, token_major(x.q), token_major(x.k), *arguments
-        )
-
-    def rotate(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        apply_rope_pos_ids_inplace(token_major(q), token_major(k), *arguments)
-        return q, k
-
-    return _chain(x, rotate)
-
-
-def vllm(x: Inputs, fuses: str = "") -> Forward | None:
-    """Its CUDA kernels: one for each step, or the one that fuses "norm", or "all" of them."""
-    if x.case.has_backward or (fuses and x.case.job != "serve") or not x.q.is_cuda:
-        return None
-    from vllm import _custom_ops as ops
-
-    q_heads, k_heads, head_dim, rotary_dim = x.shape
-    q, k, v = map(token_major, (x.q, x.k, x.v))
-    table = torch.cat(x.tables(), 1)
-    if x.case.job == "forward":
-        return _in_place(x, ops.rotary_embedding, x.positions, q, k, head_dim, table, True)
-    assert x.packed is not None
-    qkv, weights, one = token_major(x.packed).flatten(1), (x.q_weight, x.k_weight), x.freqs[:1]
-    cache_write = x.k_cache, x.v_cache, x.slots, "auto", one, one
-
-    def unfused() -> Sequence[Tensor]:
-        new_q, new_k = q.new_empty(q.shape), k.new_empty(k.shape)
-        ops.rms_norm(new_q, q, x.q_weight, EPS)
-        ops.rms_norm(new_k, k, x.k_weight, EPS)
-        ops.rotary_embedding(x.positions, new_q, new_k, head_dim, table, True)
-        ops.reshape_and_cache_flash(new_k, v, *cache_write)
-        return head_major(new_q), head_major(new_k)
-
-    def norm_fused() -> Sequence[Tensor]:
-        ops.fused_qk_norm_rope(
-            qkv, q_heads, k_heads, k_heads, head_dim, EPS, *weights, table, True, x.positions
-        )
-        ops.reshape_and_cache_flash(k, v, *cache_write)
-        return x.q, x.k
-
-    def all_fused() -> Sequence[Tensor]:
-        new_q, new_k, _ = ops.fused_qknorm_rope_cache(
-            qkv, *weights, table, x.positions, x.slots, x.k_cache, x.v_cache,
-            q_heads, k_heads, head_dim, rotary_dim, EPS,
-        )  # fmt: skip
-        return head_major(new_q.view(q.shape)), head_major(new_k.view(k.shape))
-
-    return {"": unfused, "norm": norm_fused, "all": all_fused}[fuses]
+    is_served = x.case.job in ("forward", "paged", "fp8") and x.packed is not None
+    return ours(x, pdl=True) if is_served else None
 
 
 def copy(x: Inputs) -> Callable[[], Any]:
@@ -220,22 +61,147 @@ def copy(x: Inputs) -> Callable[[], Any]:
     return functools.partial(torch.empty_like(source).copy_, source)
 
 
-# With the package that each needs.
-CONTENDERS: dict[str, tuple[Callable[[Inputs], Forward | None], str]] = {
-    OURS: (ours, "triton"),
-    "copy": (copy, "torch"),
-    "Liger": (liger, "liger_kernel"),
-    "eager": (eager, "transformers"),
-    "flash-attn": (flash_attn, "flash_attn"),
-    f"{OURS} (pdl)": (ours_with_pdl, "triton"),
-    "torch.compile": (compiled, "transformers"),
-    "FlashInfer": (flashinfer, "flashinfer"),
-    "vLLM": (vllm, "vllm"),
-    "vLLM (norm fused)": (functools.partial(vllm, fuses="norm"), "vllm"),
-    "vLLM (all fused)": (functools.partial(vllm, fuses="all"), "vllm"),
+def _torch_rms_norm(heads: Tensor, weight: Tensor | None) -> Tensor:
+    if weight is not None and weight.ndim == 2:
+        return F.rms_norm(heads, heads.shape[-1:], None, EPS) * weight
+    return F.rms_norm(heads, heads.shape[-1:], weight, EPS)
+
+
+def _chain(
+    x: Inputs,
+    rotate: Callable[[Tensor, Tensor], Any],
+    rms_norm: Callable[[Tensor, Any], Tensor] = _torch_rms_norm,
+) -> Forward | None:
+    """The case's other steps around a rival's rotation, unfused."""
+    job, form, norm = x.case.job, x.form, x.norm
+    splits = job == "train" and x.packed is not None  # where autograd must see that
+
+    def normed(heads: Tensor, weight: Any, bias: Any) -> Tensor:
+        y = heads.transpose(1, 2)  # token-major, as models have it
+        if form.norm == "layer":
+            y = F.layer_norm(y, y.shape[-1:], weight, bias, EPS)
+        elif form.over == "token":
+            y = rms_norm(y.flatten(2), weight).view(y.shape)
+        else:
+            y = rms_norm(y, weight)
+        return y.transpose(1, 2)
+
+    def run() -> Sequence[Tensor]:
+        q, k, v = x.packed.split(x.counts, 1) if splits else (x.q, x.k, x.v)
+        if form.after:
+            q, k = rotate(q, k)
+        if norm:
+            q, k = normed(q, norm.q_weight, norm.q_bias), normed(k, norm.k_weight, norm.k_bias)
+        if form.turns and not form.after:
+            q, k = rotate(q, k)
+        if x.gain is not None:
+            q = q * x.gain[:, None]
+        if x.out:
+            q, k = x.out[0].copy_(q), x.out[1].copy_(k)
+        if job == "fp8":
+            q, k, v = (y if y is None else _as_fp8(y, x.cache) for y in (q, k, v))
+        if job in CACHE_JOBS:
+            for pool, heads in zip(x.pools, (k, v), strict=False):
+                pool[x.slots] = token_major(heads)
+        return (q, k, v) if splits else (q, k)
+
+    return None if job == "shift" else run
+
+
+def _as_fp8(heads: Tensor, cache: rt.KVCache) -> Tensor:
+    return (heads / cache.k_scale).to(cache.k.dtype)  # type: ignore[operator]
+
+
+def eager(x: Inputs) -> Forward | None:
+    """The same PyTorch calls as transformers makes."""
+    ready, width = None if x.form.learns_freqs else x.token_tables(), x.shape.rotary_dim
+
+    def turned(heads: Tensor, start: int, cos: Tensor, sin: Tensor) -> Tensor:
+        end, size = start + width, heads.shape[-1]
+        y = heads if width == size else heads[..., start:end]
+        y = y * cos + torch.cat((-y[..., width // 2 :], y[..., : width // 2]), -1) * sin
+        if width == size:
+            return y
+        return torch.cat((heads[..., :start], y) if start else (y, heads[..., end:]), -1)
+
+    def rotate(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        tables, (q_start, k_start) = ready or x.token_tables(), x.shape.starts
+        return turned(q, q_start, *tables), turned(k, k_start, *tables)
+
+    return _chain(x, rotate)
+
+
+def compiled(x: Inputs) -> Forward | None:
+    if (forward := eager(x)) is None or (x.case.model != MAIN and x.case.model in PLAIN_SHAPES):
+        return None  # each case takes seconds to compile
+    # Tiles that were chosen while other processes used the GPU must not be kept.
+    options: Any = {"autotune_local_cache": False}
+    return torch.compile(forward, fullgraph=True, dynamic=False, options=options)
+
+
+def liger(x: Inputs) -> Forward | None:
+    from liger_kernel.transformers.functional import liger_rms_norm
+    from liger_kernel.transformers.rope import liger_rotary_pos_emb
+
+    # Its norm calls libdevice, which the interpreter lacks.
+    forms = ("plain",) if INTERPRETED else ("plain", "norm", "tied norm", "whole token")
+    if x.case.form not in forms or x.shape.mla_key_dim:
+        return None
+    cos, sin = x.token_tables()
+    return _chain(
+        x,
+        lambda q, k: liger_rotary_pos_emb(q, k, cos, sin),
+        lambda heads, weight: liger_rms_norm(heads, weight, EPS),
+    )
+
+
+def flash_attn(x: Inputs) -> Forward | None:
+    from flash_attn.layers.rotary import apply_rotary_emb
+
+    if x.case.form not in ("plain", "norm") or x.shape.head_dim > 256 or x.shape.mla_key_dim:
+        return None
+    apply = functools.partial(
+        apply_rotary_emb, inplace=x.case.job != "train", seqlen_offsets=START,
+        cu_seqlens=x.cu_seqlens, max_seqlen=x.longest,
+    )  # fmt: skip
+    tables = x.tables()
+
+    def rotate(heads: Tensor) -> Any:
+        if x.cu_seqlens is None:
+            return apply(heads.transpose(1, 2), *tables).transpose(1, 2)
+        return head_major(apply(token_major(heads), *tables))
+
+    if x.case[:2] == ("forward", "plain") and x.packed is not None:
+        return x.in_place(apply, x.packed[:, : sum(x.counts[:2])].transpose(1, 2), *tables)
+    return _chain(x, lambda q, k: (rotate(q), rotate(k)))
+
+
+# By the package that they need. A package's contenders run in one process.
+PACKAGES: dict[str, dict[str, Builder]] = {
+    OURS: {OURS: ours, "copy": copy, f"{OURS} (pdl)": ours_with_pdl},
+    "sglang": {
+        "SGLang": engines.sglang,
+        "SGLang (norm fused)": engines.sglang_norm_fused,
+        "SGLang (packed)": engines.sglang_packed,
+    },
+    "flashinfer": {
+        "FlashInfer": engines.flashinfer,
+        "FlashInfer (tables)": engines.flashinfer_tables,
+        "FlashInfer (all fused)": engines.flashinfer_fused,
+        "FlashInfer (all fused, pdl)": functools.partial(engines.flashinfer_fused, pdl=True),
+    },
+    "liger_kernel": {"Liger": liger},
+    "torch": {"eager": eager, "torch.compile": compiled},
+    "flash_attn": {"flash-attn": flash_attn},
+    "vllm": {
+        "vLLM": engines.vllm,
+        "vLLM (norm fused)": functools.partial(engines.vllm, fuses="norm"),
+        "vLLM (all fused)": functools.partial(engines.vllm, fuses="all"),
+    },
 }
-PEERS = ("Liger", "flash-attn", "FlashInfer", "vLLM", "torch.compile")
+CONTENDERS = {name: build for found in PACKAGES.values() for name, build in found.items()}
 
 
-def is_installed(name: str) -> bool:
-    return importlib.util.find_spec(CONTENDERS[name][1]) is not None
+def is_available(package: str) -> bool:
+    is_prebuilt = package in ("sglang", "flashinfer") and engines.prebuilt_folder() is not None
+    return is_prebuilt or importlib.util.find_spec(package) is not None

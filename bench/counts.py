@@ -1,56 +1,95 @@
-"""What the compiled kernel for an H100 shows without running: instructions, spills, compiles."""
+"""What the kernels compiled for an H100 show without running."""
 
+import collections
 import itertools
+import math
 import os
+import re
 import tempfile
 from collections.abc import Iterator
+from unittest import mock
 
 import torch
 
 import rope_triton as rt
-from bench.cases import DTYPE, MAIN, SHAPES
+from bench.cases import DTYPE, HEADLINE, MAIN, OTHERS, PLAIN_SHAPES, SHAPES, Case, kinds
+from bench.contenders import ours
+from bench.inputs import Inputs
 from bench.recording_driver import forget_everything, opcodes, recording, stack_bytes
 from bench.rows import Row, attempt
 
-
-def activations(model: str, batch: int, length: int) -> list[torch.Tensor]:
-    shape = SHAPES[model]
-    return [torch.empty(batch, length, heads, shape.head_dim, dtype=DTYPE) for heads in shape[:2]]
+TOKENS = 8192
+FP64 = re.compile(r"D[AFMS]|.*F64")
 
 
-def machine_code(model: str) -> Row:
-    shape, tokens = SHAPES[model], 8192
+def _store_widths(code: collections.Counter[str]) -> collections.Counter[int]:
+    """How many bytes a thread's stores of each width write, with each counted once."""
+    found: collections.Counter[int] = collections.Counter()
+    for name, count in code.items():
+        if name.startswith("STG"):
+            bits = re.search(r"\.[US]?(8|16|64|128)\b", name)
+            width = int(bits[1]) // 8 if bits else 4
+            found[width] += width * count
+    return found
+
+
+def machine_code(case: Case, has_positions: bool = True) -> Row:
+    x = Inputs(case, torch.device("cpu"), filled=False)
+    if not has_positions:
+        x.positions = None  # type: ignore[assignment]
     with recording("sm_90") as gpu:
-        rope = rt.Rope(shape.head_dim, rotary_dim=shape.rotary_dim)
-        rope(*activations(model, 1, tokens), layout="bshd", inplace=True)
-        kernel = gpu.kernels[-1]
-    # The kernel has no loop or branch here, so each thread runs each instruction once.
-    found, threads = opcodes(kernel), gpu.launches[-1].grid[0] * kernel.metadata.num_warps * 32
-    pairs = tokens * (shape.q_heads + shape.k_heads) * shape.rotary_dim // 2
-    stores = [name for name in found if name.startswith("STG")]
-    return {
-        "launches": len(gpu.launches),
-        "instructions_a_pair": found.total() * threads / pairs,
-        "stack_bytes": stack_bytes(kernel),
-        "store_bytes": min(16 if ".128" in name else 8 if ".64" in name else 4 for name in stores),
+        x.whole_call(ours(x))()
+        kernels = gpu.kernels
+    codes = [opcodes(kernel) for kernel in kernels]
+    row = {
+        "stack_bytes": max(map(stack_bytes, kernels)),
+        "fp64": sum(n for code in codes for name, n in code.items() if FP64.match(name)),
+        "store_bytes": min(_store_widths(codes[0])),
+        "aligned_bytes": math.gcd(16, x.shape.rotary_dim // 2 * DTYPE.itemsize),
     }
+    if case.job == "train":  # the partial sums of parameter gradients may go out narrower
+        row["gradient_store_bytes"] = _store_widths(codes[-1]).most_common(1)[0][0]
+    if _is_plain_prefill(case):
+        # This kernel has no loop or branch, so each thread runs each instruction once.
+        threads = gpu.launches[0].grid[0] * kernels[0].metadata.num_warps * 32
+        pairs = case.tokens * sum(x.counts[:2]) * x.shape.rotary_dim // 2
+        row["instructions_a_pair"] = codes[0].total() * threads / pairs
+    return row
+
+
+def _is_plain_prefill(case: Case) -> bool:
+    return case == ("forward", "plain", case.model, "projection", TOKENS) and (
+        case.model in PLAIN_SHAPES
+    )
 
 
 def compiles() -> Row:
-    rope, tunings = rt.Rope(SHAPES[MAIN].head_dim), []
-    with tempfile.TemporaryDirectory() as folder, recording("sm_90") as gpu:
-        os.environ.update(ROPE_TRITON_AUTOTUNE="1", ROPE_TRITON_CACHE_DIR=folder)
+    shape, tunings = SHAPES[MAIN], []
+    rope = rt.Rope(shape.head_dim)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, ROPE_TRITON_AUTOTUNE="1", ROPE_TRITON_CACHE_DIR=folder),
+        recording("sm_90") as gpu,
+    ):
         for _ in range(2):
             for batch, length in itertools.product(range(1, 9), range(1, 301)):
-                rope(*activations(MAIN, batch, length), layout="bshd", inplace=True)
+                q, k = (torch.empty(batch, length, n, shape[2], dtype=DTYPE) for n in shape[:2])
+                rope(q, k, layout="bshd", inplace=True)
             tunings.append(gpu.timed)
             forget_everything()
         spills = max(map(stack_bytes, gpu.kernels))
-    return {"compiles": len(gpu.kernels), "retimed": tunings[1] - tunings[0], "stack_bytes": spills}
+        return {
+            "compiles": len(gpu.kernels),
+            "retimed": tunings[1] - tunings[0],
+            "stack_bytes": spills,
+        }
 
 
 def run() -> Iterator[Row]:
     os.environ["ROPE_TRITON_AUTOTUNE"] = "0"
-    for model in SHAPES:
-        yield from attempt({"model": model}, machine_code, model)
     yield from attempt({"model": MAIN}, compiles)
+    for case in kinds(HEADLINE + OTHERS, TOKENS):
+        yield from attempt(case._asdict(), machine_code, case)
+        if _is_plain_prefill(case):
+            label = case._replace(form="plain, no positions")._asdict()
+            yield from attempt(label, machine_code, case, False)

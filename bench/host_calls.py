@@ -1,5 +1,6 @@
-"""One small call through each interface, for timing the host. Tensors are Llama-3-8B's."""
+"""A call through each of the library's own interfaces, and Liger's calls for the same work."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -8,170 +9,147 @@ import torch
 from torch import Tensor
 
 import rope_triton as rt
-from bench import contenders
-from bench.cases import MAIN, Case, Inputs, token_major
-from bench.kernels import whole_call
-from rope_triton.compat import flash_attn, flashinfer, hf, llama, vllm
+from bench.inputs import Inputs
+from bench.timing import Call
 
-Call = Callable[[], Any]
+LAYERS = 32
+# Builds a function of q and k.
+Rotation = Callable[[Inputs], Callable[[Tensor, Tensor], Any]]
 
 
-def rotary_module(x: Inputs, patched: bool) -> tuple[Any, Any]:
+def _rope(x: Inputs) -> rt.Rope:
+    return rt.Rope(x.shape.head_dim).to(x.device)
+
+
+def liger(x: Inputs) -> Callable[[Tensor, Tensor], Any]:
+    from liger_kernel.transformers.rope import liger_rotary_pos_emb
+
+    cos, sin = x.token_tables()
+    return lambda q, k: liger_rotary_pos_emb(q, k, cos, sin)
+
+
+def function(x: Inputs) -> Callable[[Tensor, Tensor], Any]:
+    return lambda q, k: rt.apply_rope(q, k, x.freqs, x.positions, layout="bhsd")
+
+
+def function_in_place(x: Inputs) -> Callable[[Tensor, Tensor], Any]:
+    return lambda q, k: rt.apply_rope_(q, k, x.freqs, x.positions, layout="bhsd")
+
+
+def changing_offset(x: Inputs) -> Callable[[Tensor, Tensor], Any]:
+    offsets = itertools.count()
+    return lambda q, k: rt.apply_rope_(q, k, x.freqs, layout="bhsd", offset=next(offsets))
+
+
+def module(x: Inputs) -> Callable[[Tensor, Tensor], Any]:
+    rope = _rope(x)
+    return lambda q, k: rope(q, k, x.positions, layout="bhsd")
+
+
+def module_in_place(x: Inputs) -> Callable[[Tensor, Tensor], Any]:
+    rope = _rope(x)
+    return lambda q, k: rope(q, k, x.positions, layout="bhsd", inplace=True)
+
+
+def module_with_cache(x: Inputs) -> Callable[[Tensor, Tensor], Any]:
+    rope, slots = _rope(x), x.slots[None]
+    return lambda q, k: rope.apply_and_cache_(q, k, x.v, x.cache, slots, x.positions, layout="bhsd")
+
+
+def llama(x: Inputs) -> tuple[Any, Any]:
     """A model, and the module that holds its apply function."""
     from transformers.models.llama import modeling_llama
 
     sizes = {"vocab_size": 8, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1}
     config = modeling_llama.LlamaConfig(head_dim=x.shape.head_dim, **sizes)
-    model = modeling_llama.LlamaModel(config).to(x.q.device)
-    if patched:
-        rt.patch(model)
-    return model, modeling_llama
+    return modeling_llama.LlamaModel(config).to(x.device), modeling_llama
 
 
-def through_patch(x: Inputs) -> Call:
-    model, module = rotary_module(x, patched=True)
+def patched(x: Inputs) -> Callable[[Tensor, Tensor], Any]:
+    model, source = llama(x)
+    rt.patch(model)
     cos, sin = model.rotary_emb(x.q, x.positions[None])
-    return lambda: module.apply_rotary_pos_emb(x.q, x.k, cos, sin)
+    x.model = model  # type: ignore[attr-defined]  # the patch lasts as long as the model
+    return lambda q, k: source.apply_rotary_pos_emb(q, k, cos, sin)
 
 
-def through_liger(x: Inputs) -> Call:
-    from liger_kernel.transformers.rope import liger_rotary_pos_emb
-
-    cos, sin = x.token_tables()
-    return lambda: liger_rotary_pos_emb(x.q, x.k, cos, sin)
+def module_qkv(x: Inputs) -> Call:
+    rope, heads = _rope(x), x.shape.k_heads
+    return lambda: rope.apply_qkv(x.packed, x.positions, layout="bhsd", num_kv_heads=heads)
 
 
-def through_compile(x: Inputs) -> Call:
-    compiled = torch.compile(x.rope, fullgraph=True)
-    return lambda: compiled(x.q, x.k, x.positions, layout="bhsd", inplace=not x.case.has_backward)
+def function_qkv(x: Inputs) -> Call:
+    heads = x.shape.k_heads
+    return lambda: rt.apply_rope_qkv(
+        x.packed, x.freqs, x.positions, layout="bhsd", num_kv_heads=heads
+    )
 
 
-def with_changing_offset(x: Inputs) -> Call:
-    offsets = itertools.count()
-    return lambda: rt.apply_rope_(x.q, x.k, x.freqs, layout="bhsd", offset=next(offsets))
+# How a rotation meets its inputs.
+
+
+def direct(rotation: Rotation, x: Inputs) -> Call:
+    return functools.partial(rotation(x), x.q, x.k)
+
+
+def after_split(rotation: Rotation, x: Inputs) -> Call:
+    rotate = rotation(x)
+
+    def run() -> Any:
+        q, k, v = x.packed.split(x.counts, 1)
+        return *rotate(q, k), v
+
+    return run
 
 
 class Idle(torch.autograd.Function):
-    """The floor: what autograd costs around a Function that does nothing."""
+    """Stands for a projection, since a leaf cannot be overwritten. It computes nothing."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        return q.detach(), k.detach()
+    def forward(ctx: Any, *leaves: Tensor) -> tuple[Tensor, ...]:
+        return tuple([x.detach() for x in leaves])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
         return grads
 
 
-def after_idle(build: Callable[[Inputs], Call]) -> Callable[[Inputs], Call]:
-    """A leaf cannot be overwritten, so each call takes q and k from another Function."""
-
-    def build_both(x: Inputs) -> Call:
-        call, leaves = build(x), (x.q, x.k)
-
-        def both() -> Any:
-            x.q, x.k = Idle.apply(*leaves)
-            return call()
-
-        return both
-
-    return build_both
+def on_bases(rotation: Rotation, x: Inputs) -> Call:
+    rotate = rotation(x)
+    return lambda: rotate(*Idle.apply(x.q, x.k))
 
 
-def in_place(x: Inputs) -> Call:
-    return lambda: rt.apply_rope_(x.q, x.k, x.freqs, layout="bhsd")
+def on_views(rotation: Rotation, x: Inputs) -> Call:
+    """Of `[1, T, H * D]` projections, taken as transformers takes them."""
+    rotate, by_head = rotation(x), (1, x.case.tokens, -1, x.shape.head_dim)
+    x.leaves = [y.detach().transpose(1, 2).flatten(2).requires_grad_() for y in x.leaves]
+    q_end, k_end = itertools.accumulate(x.counts[:2])
+
+    def separate() -> Any:
+        q, k = Idle.apply(*x.leaves)
+        return rotate(q.view(by_head).transpose(1, 2), k.view(by_head).transpose(1, 2))
+
+    def packed() -> Any:
+        qkv = Idle.apply(*x.leaves)[0].view(by_head).transpose(1, 2)
+        return *rotate(qkv[:, :q_end], qkv[:, q_end:k_end]), qkv[:, k_end:]
+
+    return separate if x.packed is None else packed
 
 
-def bound(
-    call: Callable[..., Any], arguments: Callable[[Inputs], tuple[Any, ...]]
-) -> Callable[[Inputs], Call]:
-    def build(x: Inputs) -> Call:
-        ready = arguments(x)
-        return lambda: call(*ready)
+def in_layers(rotation: Rotation, x: Inputs, compiles: bool = False) -> Call:
+    rotate = rotation(x)
 
-    return build
+    def layers(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        for _ in range(LAYERS):
+            q, k = rotate(q, k)
+        return q, k
 
-
-def flat(x: Tensor) -> Tensor:
-    return token_major(x).flatten(1)
-
-
-DECODE: dict[str, Callable[[Inputs], Any]] = {
-    "Liger": through_liger,
-    "apply_rope_": contenders.ours,
-    "apply_rope_, changing offset": with_changing_offset,
-    "Rope, in place": lambda x: lambda: x.rope(x.q, x.k, x.positions, layout="bhsd", inplace=True),
-    "apply_rope": lambda x: lambda: rt.apply_rope(x.q, x.k, x.freqs, x.positions, layout="bhsd"),
-    "patch": through_patch,
-    "compiled Rope": through_compile,
-    "compat.hf": bound(hf.apply_rotary_pos_emb, lambda x: (x.q, x.k, *x.token_tables())),
-    "compat.llama": bound(
-        llama.apply_rotary_emb,
-        lambda x: (
-            x.q.transpose(1, 2),
-            x.k.transpose(1, 2),
-            torch.complex(*x.tables(dtype=torch.float32)),
-        ),
-    ),
-    "compat.flash_attn": bound(
-        flash_attn.apply_rotary_emb_qkv_,
-        lambda x: (
-            torch.cat((x.q, x.k, x.v), 1).transpose(1, 2),
-            *x.tables(),
-            None,
-            None,
-            False,
-            0,
-            x.shape.q_heads,
-        ),
-    ),
-    "compat.vllm": bound(
-        vllm.rotary_embedding,
-        lambda x: (
-            x.positions,
-            flat(x.q),
-            flat(x.k),
-            x.shape.head_dim,
-            torch.cat(x.tables(), 1),
-            True,
-        ),
-    ),
-    "compat.flashinfer": bound(
-        flashinfer.apply_rope_pos_ids_inplace,
-        lambda x: (token_major(x.q), token_major(x.k), x.positions),
-    ),
-}
-TRAINING: dict[str, Callable[[Inputs], Any]] = {
-    "Liger": through_liger,
-    "apply_rope": contenders.ours,
-    "Rope": lambda x: lambda: x.rope(x.q, x.k, layout="bhsd"),
-    "patch": through_patch,
-    "compiled Rope": through_compile,
-    "a Function that does nothing": lambda x: lambda: Idle.apply(x.q, x.k),
-}
-IN_PLACE_TRAINING = {"Liger": after_idle(through_liger), "apply_rope_": after_idle(in_place)}
-CHAINS: dict[str, Callable[[Inputs], Any]] = {
-    "Liger": contenders.liger,
-    contenders.OURS: contenders.ours,
-}
-GROUPS = {
-    "decode": (Case("forward", MAIN, "projection", 1), DECODE),
-    "forward and backward": (Case("train", MAIN, "projection", 16), TRAINING),
-    "in place, forward and backward": (Case("train", MAIN, "projection", 16), IN_PLACE_TRAINING),
-    "with QK-norm, forward and backward": (Case("norm", MAIN, "projection", 16), CHAINS),
-    "norm, RoPE and cache write": (Case("serve", MAIN, "packed", 1), CHAINS),
-}
+    if not compiles:
+        return functools.partial(layers, x.q, x.k)
+    # Code of its own, or each call would first try the guards of the other graphs.
+    layers.__code__ = layers.__code__.replace()
+    return functools.partial(torch.compile(layers, fullgraph=True, dynamic=False), x.q, x.k)
 
 
-def host_call(group: str, name: str) -> Call:
-    case, builders = GROUPS[group]
-    return whole_call(builders[name](x := Inputs(case)), x)
-
-
-def cpu_call(name: str, tokens: int) -> Call:
-    """The PyTorch backend, or transformers building its tables and applying them."""
-    x = Inputs(Case("forward", MAIN, "projection", tokens), torch.device("cpu"))
-    if name == contenders.OURS:
-        return lambda: x.rope(x.q, x.k, x.positions, layout="bhsd")
-    (model, module), positions = rotary_module(x, patched=False), x.positions[None]
-    return lambda: module.apply_rotary_pos_emb(x.q, x.k, *model.rotary_emb(x.q, positions))
+def in_compiled_layers(rotation: Rotation, x: Inputs) -> Call:
+    return in_layers(rotation, x, compiles=True)

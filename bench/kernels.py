@@ -1,89 +1,97 @@
-"""Check one contender's results, then time it. Without a GPU, only check, on a few tokens."""
+"""Check each contender's results, then time it. Without a GPU, only check, on a few tokens."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 import rope_triton as rt
 from bench import timing
-from bench.cases import CACHE_JOBS, DEVICE, MAIN, Case, Forward, Inputs, all_cases
-from bench.contenders import CONTENDERS, OURS, ours
-from bench.rows import Row, attempt
+from bench.cases import CACHE_JOBS, HEADLINE, ON_GPU, OTHERS, Case, kinds
+from bench.contenders import CONTENDERS, OURS, PACKAGES, ours
+from bench.inputs import Forward, Inputs, token_major
+from bench.rows import WARMING, Row, attempt
 
 # Rivals round their tables and each product to bf16; a wrong rotation is off by about 1.
 MOST_ERROR = 0.02
+MOST_FP8_ERROR = 0.06  # there, such a rounding moves some entries by a whole step
 GRAPH_BYTES, MOST_GRAPH_CALLS = 2**30, 32
+HIDDEN_SIZE, LAYERS, MOST_DECODED_TOKENS = 4096, 8, 256
+DRY_TOKENS = 3
+# On a CPU these take seconds for each case.
+MOST_DRY_CASES = {OURS: 3, f"{OURS} (pdl)": 1, "torch.compile": 1}
 
 
-def whole_call(forward: Forward, x: Inputs) -> Callable[[], Any]:
-    if not x.case.has_backward:
-        return forward
-
-    def both_passes() -> list[Any]:
-        outputs: Any = forward()
-        return [*outputs, *torch.autograd.grad(outputs, x.leaves, x.grads)]
-
-    return both_passes
+def _results(forward: Forward, x: Inputs) -> list[Tensor]:
+    found = list(x.whole_call(forward)())
+    return [found[0], *x.pools] if x.case.job in CACHE_JOBS else found
 
 
-def results(forward: Forward, x: Inputs) -> list[Tensor]:
-    found = list(whole_call(forward, x)())
-    return [*found, x.k_cache, x.v_cache] if x.case.job in CACHE_JOBS else found
-
-
-def relative_error(forward: Forward, x: Inputs) -> float:
+def _checked_error(forward: Forward, x: Inputs) -> float:
     fresh = Inputs(x.case)
-    pairs = zip(results(forward, x), results(ours(fresh, rt.reference), fresh), strict=True)
-    errors = [(got.float() - want.float()).norm() / want.float().norm() for got, want in pairs]
-    return torch.stack(errors).max().item()
+    pairs = zip(_results(forward, x), _results(ours(fresh, rt.reference), fresh), strict=True)
+    errors = [torch.dist(got.float(), want.float()) / want.float().norm() for got, want in pairs]
+    error = torch.stack(errors).max().item()
+    if not error <= (MOST_FP8_ERROR if x.case.job == "fp8" else MOST_ERROR):
+        raise ArithmeticError(f"wrong result: relative error {error:.2g}")
+    return error
 
 
-def measure(name: str, case: Case) -> Row | None:
-    if case.job in ("fp8", "shift") and name not in (OURS, "copy"):
-        return None
-    build = CONTENDERS[name][0]
-    if (forward := build(x := Inputs(case))) is None:
-        return None
-    row: Row = {}
-    if name != "copy":
-        row["error"] = relative_error(forward, x)
-        if not row["error"] <= MOST_ERROR:
-            raise ArithmeticError(f"wrong result: relative error {row['error']:.2g}")
+def _between_matmuls(forward: Forward, x: Inputs) -> float:
+    """What the step adds between the qkv projection and a matmul that reads q."""
+    qkv, q = token_major(x.packed).flatten(1), token_major(x.q).flatten(1)
+    hidden = qkv.new_empty(len(qkv), HIDDEN_SIZE).normal_()
+    first, second = (qkv.new_empty(y.shape[1], HIDDEN_SIZE).normal_(0, 1 / 64) for y in (qkv, q))
 
-    def fresh_call() -> Callable[[], Any]:
-        own = Inputs(case)
-        call = build(own)
-        assert call is not None
-        return call if name == "copy" else whole_call(call, own)
+    def layers(step: Forward) -> list[timing.Call]:
+        def layer() -> Tensor:
+            torch.mm(hidden, first.T, out=qkv)
+            return token_major(step()[0]).flatten(1) @ second
 
-    call = fresh_call()
-    call()
-    if DEVICE.type == "cuda":
-        row["wall_us"] = timing.wall_time(call)
-        count = max(1, min(MOST_GRAPH_CALLS, GRAPH_BYTES // case.least_bytes))
-        row["kernel_us"] = timing.kernel_time([fresh_call() for _ in range(count)])
+        return [layer] * LAYERS
+
+    return timing.added_time(layers(forward), layers(lambda: (x.q,)))
+
+
+def _times(call: timing.Call, name: str, case: Case) -> Row:
+    def on_fresh_tensors() -> timing.Call:
+        return _whole_call(name, Inputs(case))
+
+    row = {"wall_us": timing.wall_time(call)}
+    count = max(1, min(MOST_GRAPH_CALLS, GRAPH_BYTES // case.least_bytes))
+    row["kernel_us"] = timing.kernel_time([on_fresh_tensors() for _ in range(count)])
+    is_decode = case.job in ("forward", "paged") and case.tokens <= MOST_DECODED_TOKENS
+    if is_decode and case.memory == "packed" and name != "copy":
+        x = Inputs(case)
+        row["added_us"] = _between_matmuls(_whole_call(name, x), x)
     return row
 
 
-def dry_cases(name: str) -> list[Case]:
-    """One of each kind, small enough for the interpreter, which misrounds fp8."""
-    kinds = dict.fromkeys(case._replace(tokens=30) for case in all_cases() if case.job != "fp8")
-    if name == "torch.compile":
-        return list(kinds)[:1]
-    return [
-        case if name.startswith(OURS) else case._replace(tokens=3)
-        for case in kinds
-        if name == OURS or case.model == MAIN
-    ]
+def _whole_call(name: str, x: Inputs) -> timing.Call:
+    forward = CONTENDERS[name](x)
+    assert forward is not None
+    return forward if name == "copy" else x.whole_call(forward)
 
 
-def run(name: str) -> Iterator[Row]:
-    if DEVICE.type != "cuda":  # flash-attn selects a CUDA device before each launch
+def measure(name: str, case: Case) -> Row | None:
+    with timing.on_capturable_stream():
+        if (forward := CONTENDERS[name](x := Inputs(case))) is None:
+            return None
+        row = {} if name == "copy" else {"error": _checked_error(forward, x)}
+        (call := _whole_call(name, x))()
+        return row | (_times(call, name, case) if ON_GPU and not WARMING else {})
+
+
+def run(stage: str, package: str) -> Iterator[Row]:
+    cases = HEADLINE if stage == "headline" else OTHERS
+    if not ON_GPU:
+        cases = kinds(cases, DRY_TOKENS)
+        # flash-attn selects a CUDA device before each launch.
         torch.cuda.device = contextlib.nullcontext  # type: ignore[assignment, misc]
-    for case in all_cases() if DEVICE.type == "cuda" else dry_cases(name):
-        if name == "torch.compile":
-            torch.compiler.reset()
-        yield from attempt({"contender": name, **case._asdict()}, measure, name, case)
+    for (i, case), name in itertools.product(enumerate(cases), PACKAGES[package]):
+        if ON_GPU or i < MOST_DRY_CASES.get(name, len(cases)):
+            if name == "torch.compile":
+                torch.compiler.reset()
+            yield from attempt({"contender": name, **case._asdict()}, measure, name, case)

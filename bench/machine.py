@@ -1,13 +1,10 @@
-"""What a run ran on, and how to run a part of it in a process of its own."""
+"""What a run ran on."""
 
 import contextlib
 import importlib.metadata
 import os
 import platform
 import re
-import signal
-import subprocess
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "bench" / "results"
+CORES = len(os.sched_getaffinity(0))
 PACKAGES = (
     "torch",
     "triton",
@@ -22,7 +20,10 @@ PACKAGES = (
     "liger-kernel",
     "flash-attn",
     "flashinfer-python",
+    "sglang",
     "vllm",
+    "diffusers",
+    "apache-tvm-ffi",
 )
 
 
@@ -40,29 +41,5 @@ def describe() -> dict[str, Any]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cpu = f"{models[0] if models else platform.machine()}, {os.cpu_count()} cores"
+    cpu = f"{models[0] if models else platform.machine()}, {CORES} cores"
     return {"gpu": gpu_name(), "cpu": cpu, "versions": versions}
-
-
-def run_limited(
-    command: Sequence[str], environment: Mapping[str, str], seconds: float, log: Path
-) -> str | None:
-    """Run a command with its output in `log`. Returns what went wrong, if anything did."""
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command,
-            cwd=ROOT,
-            env={**os.environ, **environment},
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-        try:
-            status = process.wait(max(seconds, 1))
-        except subprocess.TimeoutExpired:
-            return f"stopped after its {seconds:.0f} s"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # compile workers too
-            process.wait()
-    return f"exited with {status}" if status else None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
@@ -92,12 +93,17 @@ def recording(target: str, keep_launches: bool = True) -> Iterator[RecordingDriv
         forget_everything()
 
 
+def real_or_recording() -> contextlib.AbstractContextManager[Any]:
+    """For timing the host. Without a GPU, the launches stop short of Triton's C launcher."""
+    return contextlib.nullcontext() if torch.cuda.is_available() else recording("sm_90", False)
+
+
 def _dump(kernel: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, option, binary.name]
-        return subprocess.check_output(command, text=True)
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
 
 
 def stack_bytes(kernel: Any) -> int:

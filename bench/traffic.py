@@ -1,59 +1,70 @@
-"""Count the bytes that the kernels touch, in Triton's interpreter."""
+"""Count the launches of each case and the bytes that they touch, in Triton's interpreter."""
 
-import functools
+import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
-from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
+from triton.runtime import interpreter
 
-from bench.cases import MAIN, Case, Inputs
+from bench.cases import HEADLINE, OTHERS, Case, kinds
 from bench.contenders import ours
-from bench.kernels import whole_call
+from bench.inputs import Inputs
 from bench.rows import Row, attempt
 
 SECTOR = 32  # bytes: the unit in which a GPU moves memory
-CASES = [
-    *(Case("forward", MAIN, memory, 256) for memory in ("projection", "packed", "bhsd", "ragged")),
-    Case("forward", "Falcon-7B", "projection", 256),
-    Case("serve", MAIN, "packed", 32),
-    Case("fp8", MAIN, "packed", 32),
-    Case("shift", MAIN, "packed", 32),
-    Case("train", MAIN, "packed", 64),
-    Case("norm", MAIN, "projection", 32),
-    Case("learnable", MAIN, "projection", 32),
-]
-
-_launches: list[dict[str, set[int]]] = []  # the sectors that each one read and wrote
+TOKENS = 64  # enough that weights and positions count for little
 
 
-def _watch(owner: type, method: str, note: Any) -> None:
-    original = getattr(owner, method)
+@contextlib.contextmanager
+def launched_bytes() -> Iterator[list[int]]:
+    """For each launch, the distinct sectors that it read plus those that it wrote, in bytes."""
+    moved: list[int] = []
+    sectors, patched = set[tuple[str, int]](), set[str]()
+    run, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
 
-    def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
-        note(*args)
-        return original(self, *args, **kwargs)
+    def launch(*args: Any, **kwargs: Any) -> None:
+        sectors.clear()
+        patched.clear()
+        run(*args, **kwargs)
+        moved.append(SECTOR * len(sectors))
 
-    setattr(owner, method, watched)
+    def patch_once(function: Any) -> Any:
+        """The interpreter repeats this at each call of a helper, which takes half of its time."""
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch_language(function)
 
+    def noting(method: str, mask_at: int) -> Any:
+        original = getattr(interpreter.InterpreterBuilder, method)
 
-def _note(kind: str, mask_at: int, *args: Any) -> None:
-    addresses, mask = np.broadcast_arrays(args[0].data, args[mask_at].data.astype(bool))
-    _launches[-1][kind].update(np.unique(addresses[mask] // SECTOR).tolist())
+        def access(self: Any, *args: Any, **kwargs: Any) -> Any:
+            addresses, mask = np.broadcast_arrays(args[0].data, args[mask_at].data.astype(bool))
+            sectors.update((method, x) for x in np.unique(addresses[mask] // SECTOR).tolist())
+            return original(self, *args, **kwargs)
+
+        return mock.patch.object(interpreter.InterpreterBuilder, method, access)
+
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", launch),
+        mock.patch.object(interpreter, "_patch_lang", patch_once),
+        noting("create_masked_load", 1),
+        noting("create_masked_store", 2),
+    ):
+        yield moved
 
 
 def count(case: Case) -> Row:
     x = Inputs(case, torch.device("cpu"))
-    _launches.clear()
-    whole_call(ours(x), x)()
-    moved = SECTOR * sum(len(sectors) for launch in _launches for sectors in launch.values())
-    return {"launches": len(_launches), "bytes_over_least": moved / case.least_bytes}
+    with launched_bytes() as moved:
+        x.whole_call(ours(x))()
+    row = {"launches": len(moved), "bytes_over_least": sum(moved) / case.least_bytes}
+    return row | ({"passes": sum(moved) / (x.q.nbytes + x.k.nbytes)} if case.job == "train" else {})
 
 
 def run() -> Iterator[Row]:
-    _watch(GridExecutor, "__call__", lambda *_: _launches.append({"read": set(), "written": set()}))
-    _watch(InterpreterBuilder, "create_masked_load", functools.partial(_note, "read", 1))
-    _watch(InterpreterBuilder, "create_masked_store", functools.partial(_note, "written", 2))
-    for case in CASES:
+    for case in kinds(HEADLINE + OTHERS, TOKENS):
         yield from attempt(case._asdict(), count, case)
