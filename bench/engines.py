@@ -54,6 +54,7 @@ def sglang(x: Inputs) -> Forward | None:
         return None
     (q, k, v), angles = x.by_token(), (x.joined_table(), x.positions)
     library = _prebuilt(f"sgl_rope{x.shape.head_dim}")
+    arguments: tuple[Any, ...]
     if x.case.job == "forward":
         own, name, arguments = "rope", "apply_rope_inplace", (q, k, *angles)
     else:
@@ -120,9 +121,9 @@ def flashinfer_tables(x: Inputs) -> Forward | None:
     if (library := _prebuilt("flashinfer")) is not None:
         call = library.apply_rope_pos_ids_cos_sin_cache
         return x.in_place(call, q, k, q, k, table, positions, False)
-    from flashinfer.rope import apply_rope_with_cos_sin_cache_inplace as call
+    from flashinfer.rope import apply_rope_with_cos_sin_cache_inplace as rotate
 
-    return x.in_place(call, positions, q.flatten(1), k.flatten(1), x.shape.head_dim, table)
+    return x.in_place(rotate, positions, q.flatten(1), k.flatten(1), x.shape.head_dim, table)
 
 
 def flashinfer_fused(x: Inputs, pdl: bool = False) -> Forward | None:

@@ -94,8 +94,8 @@ def _own_interfaces() -> Iterator[Comparison]:
     in_place = functools.partial(_rotation, ours=calls.function_in_place, target=0.65, job="train")
     yield in_place("apply_rope_ on bases", meets=calls.on_bases)
     yield (views := in_place("apply_rope_ on views of projections", meets=calls.on_views))
-    packed = (way._replace(memory="packed") for way in (views.ours, views.ligers))
-    yield Comparison("apply_rope_ on views of one qkv", *packed, "slices and rotation", 0.65)
+    ours, ligers = (way._replace(memory="packed") for way in (views.ours, views.ligers))
+    yield Comparison("apply_rope_ on views of one qkv", ours, ligers, "slices and rotation", 0.65)
 
     for job in ("paged", "flat", "contiguous", "fp8"):
         ours = Way(contenders.ours, (), job, "norm", "packed")

@@ -58,7 +58,8 @@ def _quantized(x: Inputs, is_mla: bool = False) -> tuple[Any, ...]:
 
 
 def _sglang_pools(x: Inputs) -> Call:
-    pools = sglang.FusedSetKVBufferArg(_flat(x)[2], *(y.flatten(1) for y in x.pools), x.slots)
+    keys, values = (y.flatten(1) for y in x.pools)
+    pools = sglang.FusedSetKVBufferArg(_flat(x)[2], keys, values, x.slots)
     return functools.partial(_sglang(x), fused_args=pools)
 
 

@@ -42,7 +42,8 @@ class Inputs:
 
         self.freqs = rt.Rope(shape.rotary_dim, base=BASE).frequencies().to(device, copy=True)
         self.positions = torch.arange(START, START + case.tokens, device=device)
-        self.cu_seqlens, self.longest = None, case.tokens
+        self.cu_seqlens: Tensor | None = None
+        self.longest = case.tokens
         if case.memory == "ragged":
             self._cut_into_sequences()
         self.norm: Any = self._norm() if form.norm else None

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+from bench import quick_interpreter
 from bench.rows import Row, failure
 
 
@@ -17,6 +18,7 @@ def rows_of(module: str, *arguments: str) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
+    quick_interpreter.install()
     with open(os.environ["BENCH_ROWS"], "a", encoding="utf-8") as file:
         for row in rows_of(*sys.argv[1:]):
             print(json.dumps(row), file=file, flush=True)

@@ -22,21 +22,13 @@ TOKENS = 64  # enough that weights and positions count for little
 def launched_bytes() -> Iterator[list[int]]:
     """For each launch, the distinct sectors that it read plus those that it wrote, in bytes."""
     moved: list[int] = []
-    sectors, patched = set[tuple[str, int]](), set[str]()
-    run, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    sectors: set[tuple[str, int]] = set()
+    run = interpreter.GridExecutor.__call__
 
     def launch(*args: Any, **kwargs: Any) -> None:
         sectors.clear()
-        patched.clear()
         run(*args, **kwargs)
         moved.append(SECTOR * len(sectors))
-
-    def patch_once(function: Any) -> Any:
-        """The interpreter repeats this at each call of a helper, which takes half of its time."""
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch_language(function)
 
     def noting(method: str, mask_at: int) -> Any:
         original = getattr(interpreter.InterpreterBuilder, method)
@@ -50,7 +42,6 @@ def launched_bytes() -> Iterator[list[int]]:
 
     with (
         mock.patch.object(interpreter.GridExecutor, "__call__", launch),
-        mock.patch.object(interpreter, "_patch_lang", patch_once),
         noting("create_masked_load", 1),
         noting("create_masked_store", 2),
     ):

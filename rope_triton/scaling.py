@@ -303,16 +303,11 @@ def check_positive(**values: float) -> None:
         if not 1 / MAX_FACTOR <= value <= MAX_FACTOR:
             raise ValueError(
                 f"{name} must be positive and finite, from {1 / MAX_FACTOR:g} to {MAX_FACTOR:g}, "
-                f"got {_abbreviated(value)}"
+                f"got {describe(value)}"
             )
 
 
 def check_length(name: str, value: int, least: int = 1) -> None:
     check_int(name, value, least)
     if value > MAX_LENGTH:
-        raise ValueError(f"{name} must fit in 64 bits, got {_abbreviated(value)}")
-
-
-def _abbreviated(value: float) -> str:
-    """An int may be too large for a float, and too long to print."""
-    return repr(value) if isinstance(value, float) else f"about 1e{math.log10(value):.0f}"
+        raise ValueError(f"{name} must fit in 64 bits, got {describe(value)}")

@@ -15,6 +15,7 @@ os.environ["ROPE_TRITON_AUTOTUNE"] = "0"  # the tuner's own tests turn it on
 
 from hypothesis import settings
 
+from bench import quick_interpreter
 from rope_triton._launch import plans, runtime, tuner
 from tests import interpreter_fixes
 
@@ -22,6 +23,7 @@ settings.register_profile("quick", derandomize=True, database=None, deadline=Non
 settings.load_profile("quick")
 if runtime.INTERPRETED:
     interpreter_fixes.install()
+    quick_interpreter.install()
 
 LAUNCHES = []
 make_launcher = runtime.make_launcher

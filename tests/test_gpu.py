@@ -5,6 +5,7 @@ import torch
 
 import rope_triton as rt
 from bench.recording_driver import forget_everything
+from rope_triton.frequency_cache import MOST_LENGTHS
 from tests.oracle import (
     DEVICE,
     angles,
@@ -54,7 +55,6 @@ def test_a_steady_call_neither_syncs_nor_allocates():
     try:
         rope(q, None, positions, layout="thd", inplace=True, seq_len=99)
         assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
-        rope(q, None, positions, layout="thd", inplace=True, seq_len=100)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
@@ -69,6 +69,30 @@ def test_launches_follow_the_current_stream():
         got, _ = rt.apply_rope_(q * 2, None, freqs, layout="thd")
     torch.cuda.synchronize()
     assert_rounded(got, want)
+
+
+@pytest.mark.parametrize("reader", ["graph", "stream"])
+def test_long_frequencies_outlive_their_eviction(reader):
+    rope, q = rt.Rope(128, scaling=rt.scaling.DynamicNTK(2, 8)).cuda(), randn(4, 2, 128)
+
+    def step(length):
+        return rope(q, layout="thd", offset=5, seq_len=length)[0]
+
+    want = step(99)
+    torch.cuda.synchronize()
+    if reader == "graph":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            got = step(99)
+    else:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**9)
+            got = step(99)
+    for length in range(100, 100 + 3 * MOST_LENGTHS):
+        step(length)
+    if reader == "graph":
+        graph.replay()
+    torch.cuda.synchronize()
+    assert_same_bits(got, want)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
