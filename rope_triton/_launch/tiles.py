@@ -36,7 +36,7 @@ BUCKETS = (
 )
 SCRATCH_ELEMENTS = 2**25  # the most that the tuner times a tile on
 # Never tuned: the tile sets the order in which parameter gradients are summed.
-BACKWARD_TILE = Tile(6, 128)
+BACKWARD_TILE = Tile(5, 128)
 # The interpreter pays for each program, and has no registers to run out of.
 INTERPRETER_TILE = Tile(64, 1024)
 
