@@ -1,5 +1,6 @@
 """The same tests run on the GPU where there is one, and in Triton's interpreter elsewhere."""
 
+import collections
 import os
 import tempfile
 
@@ -58,6 +59,15 @@ def seeded():
 def pytest_addoption(parser):
     parser.addoption("--download", action="store_true", help="run tests that download a model")
     parser.addoption("--slow", action="store_true", help="run tests that take minutes")
+
+
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        if mark := item.get_closest_marker("one_in"):
+            if seen[item.function] % mark.args[0]:
+                item.add_marker("slow")
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup(item):

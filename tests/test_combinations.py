@@ -301,6 +301,7 @@ def check_model(seed, module=rt):
 
 
 @pytest.mark.parametrize("seed", range(48))
+@pytest.mark.one_in(3)
 def test_on_either_backend(seed, backend, use_tile):
     if not runtime.INTERPRETED or seed % 4 == 0:  # small tiles are slow in the interpreter
         use_tile(Model(seed).tile)
@@ -314,6 +315,7 @@ def test_in_the_reference(seed, launches):
 
 
 @pytest.mark.parametrize("seed", range(120, 128))
+@pytest.mark.one_in(3)
 def test_compiled(seed, launches):
     class Compiled:
         def __getattr__(self, name):

@@ -46,6 +46,7 @@ def with_gradients(layer, run, *inputs):
 
 @pytest.mark.parametrize("kind", ["new", "in_place", "packed"])
 @pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.one_in(2)
 def test_dynamic_shapes_compile_once(kind, learned, launches):
     layer = Layer(kind, learned, learnable=learned, scaling=rt.scaling.YaRN(2.0, 8)).to(DEVICE)
     counter = CompileCounterWithBackend("inductor" if learned else "aot_eager")
@@ -200,6 +201,7 @@ def test_opcheck(kind):
 
 @pytest.mark.parametrize("kind", ["new", "in_place", "packed"])
 @pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.one_in(2)
 def test_compiled_autograd_after_an_eager_forward(kind, normed, launches):
     layer, x = Layer(kind, normed).to(DEVICE), randn(2, 3, 8)
     total = layer(x).sin().sum()

@@ -64,8 +64,10 @@ def serve(dtype=torch.bfloat16, tokens=64, **options):
     )
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.one_in(3)
 def test_every_tile_compiles_without_spills(target, tile, use_tile):
     with recording(target) as gpu:
         use_tile(tile)
@@ -268,6 +270,7 @@ def test_a_barrier_parts_the_loads_from_the_stores_in_place(gpu):
     ("counts", "dim", "norm"),
     [
         ((32, 8), 256, {"center": True, "bias": True}),
+        ((32, 32), 64, {}),
         ((32, 8), 64, {"after": True, "rows": True}),
         ((40, 40), 128, {"over": "token", "rows": True}),
         pytest.param(
