@@ -13,7 +13,7 @@ from rope_triton.functions import (
 from rope_triton.module import Rope
 from rope_triton.patching import patch, unpatch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CosSin",
