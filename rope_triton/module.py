@@ -216,7 +216,7 @@ class Rope(nn.Module):
                 freqs.copy_(values)
 
     def extra_repr(self) -> str:
-        shown = ("base", "rotary_dim", "rotary_start", "pairing", "scaling", "learnable")
+        shown = ("base", "rotary_dim", "rotary_start", "pairing", "scaling", "learnable", "axes")
         settings = [f"{name}={value!r}" for name in shown if (value := getattr(self, name))]
         return ", ".join([str(self.head_dim), *settings])
 

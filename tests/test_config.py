@@ -149,6 +149,7 @@ HALF = {"pairing": "half"}
             "only some layers",
         ),
         (scaled(type="su"), {}, "got 'su'. Pass scaling="),
+        (scaled(type="dynamic", factor=2, max_position_embeddings=77), {}, "is 77, and what"),
         (scaled(factor=2.0), {}, "must have a rope_type"),
         (scaled(type="yarn"), {}, "needs a value for factor"),
         (scaled(type="linear", factor=None), {}, "needs a value for factor, got null"),

@@ -139,6 +139,8 @@ def test_a_pickle_of_the_first_release(path, launches):
     if path.stem == f"llama-{transformers.__version__}{'-kernels' * has_kernels}":
         assert_same([model(stored["ids"].to(DEVICE))[0].cpu()], [stored["result"]])
         assert len(launches) == report.kernel_calls == model.config.num_hidden_layers
+    freqs = model.rotary_emb.inv_freq.clone()
+    assert torch.equal(model.bfloat16().rotary_emb.inv_freq, freqs)
     rt.unpatch(model)
     assert not model.rotary_emb._forward_hooks
 

@@ -180,6 +180,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def is_first_forward_hook(module: torch.nn.Module, hook: Any) -> bool:
+    """Whether the hook gets what `forward` returned, which no other can have changed."""
+    first = next(iter(module._forward_hooks.values()), None)
+    return first is hook and _SEES_GLOBAL_HOOKS and not _GLOBAL_HOOKS[0]
+
+
 @constant_result
 def inductor_fuses_cat(device: torch.device) -> bool:
     """Into the kernels around it. Without that, a model's own rotation takes several passes."""

@@ -30,7 +30,7 @@ KEYWORDS = {
 }
 WHOLE_ROTATION = ("base", "rotary_dim", "scaling", "pairing")
 READ_ELSEWHERE = ("rope_scaling_layers", "llama_4_scaling", "llama_4_scaling_beta")
-HARMLESS_PARAMETERS = ("max_position_embeddings", "finetuned")
+HARMLESS_PARAMETERS = ("finetuned",)
 REASONS = {
     "llama3": "which asks for Llama3 scaling without saying how much: the factor is 8 in Llama 3.1 "
     "and 3.3, 32 in Llama 3.2 1B and 3B, and 16 in Llama 4 Scout, whose high_freq_factor is 1",
@@ -109,6 +109,8 @@ def _yields(statement: Statement, view: View, others: Sequence[View]) -> bool:
         return True
     if name in (*READ_ELSEWHERE, *HARMLESS_PARAMETERS, (family.switch or {}).get("key")):
         return True
+    if name == "max_position_embeddings":
+        return not is_parameter or value == view.find("length")[1] or not _reads_length(view)
     if any(entry in (name, f"{name}={describe(value)}") for entry in family.harmless):
         return True
     if quantity == "base" and view.find("layer_bases")[1] not in (None, value):
@@ -128,6 +130,13 @@ def _yields(statement: Statement, view: View, others: Sequence[View]) -> bool:
         or (quantity in ("head_dim", "rotary_part") and value == other.find("head_dim")[1])
         for other in others
     )
+
+
+def _reads_length(view: View) -> bool:
+    """Whether the scaling depends on `max_position_embeddings`."""
+    is_complete = view.given("original_length") and view.parameters.get("factor")
+    needs_original = view.rope_type in ("yarn", "longrope", "llama3")
+    return view.rope_type == "dynamic" or (needs_original and not is_complete)
 
 
 def _agrees(statement: Statement, reading: Reading) -> bool:

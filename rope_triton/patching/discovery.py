@@ -1,16 +1,18 @@
 """Find a model's candidates by name. Whether they are what they seem is up to the probes."""
 
+import contextlib
 import functools
 import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from rope_triton.patching.foreign import nested_code
+from rope_triton.patching.replacements import unwrapped
 
 _ROTARY_CLASS = re.compile("Rotary|Rope|RoPE")
 APPLY_FUNCTION = re.compile("apply.*_(rotary|rope)")
@@ -43,6 +45,14 @@ class Method(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.cls.__name__}.{self.name}"
+
+
+class Helper(NamedTuple):
+    """A global function that another calls, such as `rotate_half`."""
+
+    module: ModuleType
+    name: str
+    function: FunctionType
 
 
 def rotary_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -80,12 +90,35 @@ def apply_functions(model: nn.Module) -> list[Site]:
 
 
 def global_sites(function: FunctionType) -> Iterator[Site]:
+    for module, name, value in _globals(function):
+        if APPLY_FUNCTION.search(name) and callable(value):
+            yield Site(module.__name__, name)
+
+
+def helpers_of(function: Any) -> Iterator[Helper]:
+    """Those that it reaches, through others and through decorators too."""
+    reached = [getattr(function, "__func__", function)]
+    for caller in reached:  # which grows
+        if not isinstance(caller, FunctionType):
+            continue
+        helpers = [
+            Helper(module, name, unwrapped(value))
+            for module, name, value in _globals(caller)
+            if isinstance(value, FunctionType)
+        ]
+        yield from helpers
+        found: list[Any] = [x.function for x in helpers]
+        for cell in caller.__closure__ or ():
+            with contextlib.suppress(ValueError):  # it is empty
+                found.append(cell.cell_contents)
+        reached += [x for x in found if isinstance(x, FunctionType) and x not in reached]
+
+
+def _globals(function: FunctionType) -> Iterator[tuple[ModuleType, str, Any]]:
     scope = function.__globals__
     module = sys.modules.get(scope.get("__name__", ""))
     if module is not None and vars(module) is scope:
-        for name in _names(function):
-            if APPLY_FUNCTION.search(name) and callable(scope.get(name)):
-                yield Site(scope["__name__"], name)
+        yield from ((module, name, scope[name]) for name in _names(function) if name in scope)
 
 
 def _methods(cls: type) -> Iterator[Method]:

@@ -15,8 +15,9 @@ from rope_triton.patching.discovery import Site
 from rope_triton.patching.function_probe import Proof, probe_function
 from rope_triton.patching.launching import Work, launch
 from rope_triton.patching.probing import UnprovenError
+from rope_triton.patching.replacements import unwrapped
 from rope_triton.patching.report import COMPILER_WINS, ROTATIONS
-from rope_triton.patching.rotating import is_proven, match, unwrapped
+from rope_triton.patching.rotating import is_proven, match
 from rope_triton.patching.tag import ATTRIBUTE
 from rope_triton.patching.tracing import kernel_wins
 

@@ -98,6 +98,14 @@ class Keeper:
         return _cast(x, self.casts.get(name, ()))
 
 
+def keep(module: nn.Module, line: tuple[PatchReport, str, str] | None) -> None:
+    """Give the module a `Keeper`, or hook up the one that it has."""
+    keeper = vars(module).setdefault(ATTRIBUTE, Keeper())
+    keeper.line = line
+    keeper.recover(module)
+    module.register_forward_pre_hook(keeper)
+
+
 def _is_rounded(values: Tensor) -> bool:
     return any(values.equal(values.to(dtype).float()) for dtype in _NARROW)
 
@@ -132,6 +140,11 @@ def _rebuilt(module: nn.Module) -> Iterator[Tensor]:
 
 class KeepsFrequencies(nn.Module):
     """A base of a patched rotary module's class."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if ATTRIBUTE not in state and buffers_of(self):  # as in stored format 1
+            keep(self, None)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         keeper = getattr(self, ATTRIBUTE, None)

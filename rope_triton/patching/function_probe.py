@@ -11,6 +11,7 @@ from torch import Tensor
 from rope_triton import reference
 from rope_triton.arguments import Layout, Pairing
 from rope_triton.patching import foreign
+from rope_triton.patching.discovery import Helper, helpers_of
 from rope_triton.patching.probing import Form, UnprovenError, agree, sandbox, uniform
 from rope_triton.patching.signature import Signature, read_signature
 from rope_triton.patching.turn import Recipe, Turn
@@ -47,11 +48,16 @@ class Proof(NamedTuple):
     function: Callable[..., Any] | None  # None for a local one, which each call defines anew
     signature: Signature
     recipes: dict[Case, tuple[Recipe, ...]]
+    helpers: tuple[Helper, ...]  # it holds for as long as these stay in their places
+
+
+def probe_function(function: Callable[..., Any]) -> Proof:
+    """Every case in which the function is a rotation that we know. Raises `UnprovenError`."""
+    return _probe(function, tuple(helpers_of(function)))
 
 
 @functools.cache
-def probe_function(function: Callable[..., Any]) -> Proof:
-    """Every case in which the function is a rotation that we know. Raises `UnprovenError`."""
+def _probe(function: Callable[..., Any], helpers: tuple[Helper, ...]) -> Proof:
     signature = read_signature(function)
     foreign.require_plain(function)
     recipes: dict[Case, tuple[Recipe, ...]] = {}
@@ -61,7 +67,7 @@ def probe_function(function: Callable[..., Any]) -> Proof:
                 recipes[experiment.case] = (*recipes.get(experiment.case, ()), recipe)
     if not recipes:
         raise UnprovenError("on random inputs it matched none of the kernel's rotations")
-    return Proof(function, signature, recipes)
+    return Proof(function, signature, recipes, helpers)
 
 
 class _Observation(NamedTuple):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -43,10 +43,15 @@ def patch(model: Any) -> PatchReport:
     Raises:
         ValueError: No rotation in the model could be patched.
     """
-    report, has_rope = PatchReport(), False
-    for prefix, part in _parts(model).items():
-        _strip(part)
-        has_rope |= _Patcher(part, prefix, report).run()
+    parts, has_rope = _parts(model), False
+    report = _emptied_report(parts.values())
+    try:
+        for prefix, part in parts.items():
+            _strip(part)
+            has_rope |= _Patcher(part, prefix, report).run()
+    except BaseException:  # leave nothing half patched
+        unpatch(model)
+        raise
     if not report.patched:
         lacks = "nothing that is proven equal" if has_rope else "no rotary embedding module"
         raise ValueError(
@@ -87,6 +92,14 @@ def _parts(model: Any) -> dict[str, nn.Module]:
             "a diffusers pipeline will do too"
         )
     return {f"{name}.": x for name, x in components.items() if isinstance(x, nn.Module)}
+
+
+def _emptied_report(parts: Iterable[nn.Module]) -> PatchReport:
+    """That of an earlier `patch`, which its caller may still hold; or a new one."""
+    owners = (getattr(x, "__self__", None) for part in parts for x in part._forward_hooks.values())
+    report = next((x for x in owners if isinstance(x, PatchReport)), PatchReport())
+    report.clear()
+    return report
 
 
 def _strip(model: nn.Module) -> None:
@@ -217,10 +230,7 @@ def _keep_frequencies(module: nn.Module, line: tuple[PatchReport, str, str]) -> 
     # Other modules may give their tables the dtype of their frequencies.
     takes_fp32 = hasattr(module, "_unmarked") or type(module).__module__.startswith("transformers.")
     if takes_fp32 and frequencies.buffers_of(module):
-        keeper = vars(module).setdefault(frequencies.ATTRIBUTE, frequencies.Keeper())
-        keeper.line = line
-        keeper.recover(module)
-        module.register_forward_pre_hook(keeper)
+        frequencies.keep(module, line)
         tagging.mark(module)
 
 

@@ -27,9 +27,18 @@ class NormProof(NamedTuple):
     center: bool
     width: int | None  # None where it takes any
     promotes: bool  # whether fp32 weights give an fp32 result
+    holds: tuple[bool, bool]  # a weight; a bias
 
     def __str__(self) -> str:
         return "LayerNorm" if self.center else "RMS norm"
+
+
+def held(module: nn.Module, name: str) -> Any:
+    """What `forward` finds under the name. FSDP1 and DataParallel set plain attributes."""
+    for place in (module.__dict__, module._parameters, module._buffers):
+        if name in place:
+            return place[name]
+    return None
 
 
 def probe_norms(modules: Iterable[nn.Module]) -> Iterator[NormProof | str]:
@@ -49,19 +58,24 @@ def probe_norms(modules: Iterable[nn.Module]) -> Iterator[NormProof | str]:
 
 
 def _probe(module: nn.Module) -> NormProof:
-    cls, weight = type(module), module._parameters.get("weight")
+    cls, weight = type(module), held(module, "weight")
+    holds = weight is not None, held(module, "bias") is not None
     if {*module._parameters, *module._buffers, *module._modules} - {"weight", "bias"}:
         raise UnprovenError("it holds more than a weight and a bias")
     eps_names = [name for name in _EPS_NAMES if name in vars(module)]
     if not eps_names:
         raise UnprovenError("it is no norm with an eps")
-    shape: Any = getattr(module, "normalized_shape", ()) if weight is None else weight.shape
+    shape: Any = getattr(weight, "shape", None) or getattr(module, "normalized_shape", ())
     width = shape[-1] if shape else None
+    if width == 0:
+        raise UnprovenError("its weight is sharded already")
     if len(shape) > 2 or (width or 0) > MAX_NORMED_TOKEN:
         raise UnprovenError(f"the kernel has no norm of shape {list(shape)}")
     if foreign.is_ligers(cls):  # which must not run, and says what it computes
         offset, center = getattr(module, "offset", 0.0), "LayerNorm" in cls.__name__
-        return NormProof(cls.forward, "variance_epsilon", float(offset), center, width, False)
+        return NormProof(
+            cls.forward, "variance_epsilon", float(offset), center, width, False, holds
+        )
 
     foreign.require_plain(cls)
     with sandbox():
@@ -69,7 +83,7 @@ def _probe(module: nn.Module) -> NormProof:
         for eps, offset, center in itertools.product(
             eps_names + numbers, (0.0, 1.0), (False, True)
         ):
-            proof = NormProof(cls.forward, eps, offset, center, width, False)
+            proof = NormProof(cls.forward, eps, offset, center, width, False, holds)
             x = uniform(2, 3, shape[0] if len(shape) == 2 else 4, width or 24) - 0.4
             if all(_explains(proof, module, x, *trial) for trial in _trials(module, eps)):
                 dtypes = (torch.bfloat16, torch.float32)
@@ -117,5 +131,8 @@ def _explains(
     if x.shape[-1] > MAX_HEAD_DIM:
         heads = split_channels(x.flatten(1, 2))
         norm = norm._replace(over="token")
-    want = reference.apply_rope(heads, None, None, layout="bshd", norm=norm)[0].reshape(x.shape)
+    try:
+        want = reference.apply_rope(heads, None, None, layout="bshd", norm=norm)[0].reshape(x.shape)
+    except ValueError:  # such as shards of a weight and a bias that differ in size
+        return False
     return agree([_run(double, x)], [want], [p for p in (x, weight, bias) if p is not None])

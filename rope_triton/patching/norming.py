@@ -10,7 +10,7 @@ from rope_triton._core.torch_private import has_hooks
 from rope_triton._core.validators import ACTIVATIONS, MAX_HEAD_DIM, MAX_NORMED_TOKEN
 from rope_triton.patching import foreign
 from rope_triton.patching.launching import reaches_kernel
-from rope_triton.patching.norm_probe import ATTRIBUTE
+from rope_triton.patching.norm_probe import ATTRIBUTE, held
 from rope_triton.patching.pending import Pending, StandIn, finish, fits_the_kernel
 from rope_triton.patching.report import FUSED, NO_KERNEL, UNPROVEN_SHAPES
 from rope_triton.patching.rotating import is_autocast_to
@@ -24,9 +24,11 @@ def defer_norm(module: Any, x: Any) -> tuple[Pending | None, str]:
     like = x.x if is_deferred else x
     if type(like) not in PLAIN_TYPES:
         return None, "the norm's input is no plain tensor"
-    _, eps, offset, center, width, promotes = getattr(module, ATTRIBUTE)
-    parameters, shape, dtype, device = module._parameters, x.shape, like.dtype, like.device
-    weight, bias = parameters.get("weight"), parameters.get("bias")
+    _, eps, offset, center, width, promotes, holds = getattr(module, ATTRIBUTE)
+    shape, dtype, device = x.shape, like.dtype, like.device
+    weight, bias = held(module, "weight"), held(module, "bias")
+    if (weight is not None, bias is not None) != holds:
+        return None, "the norm has gained or lost a weight or a bias"
     if dtype not in ACTIVATIONS:
         return None, f"q is {dtype}"
     if not (fits_the_kernel(like) and 0 < shape[-1] == (width or shape[-1]) <= MAX_NORMED_TOKEN):

@@ -13,9 +13,10 @@ from rope_triton.patching.function_probe import Proof
 from rope_triton.patching.norming import defer_norm
 from rope_triton.patching.pending import finish, join
 from rope_triton.patching.probing import UnprovenError
+from rope_triton.patching.replacements import unwrapped
 from rope_triton.patching.report import NORMS, ROTATIONS, PatchReport
 from rope_triton.patching.rewriting import Rewritten, rewrite
-from rope_triton.patching.rotating import defer_rotation, unwrapped
+from rope_triton.patching.rotating import defer_rotation
 from rope_triton.patching.tracing import TracedPrep
 
 _rewritten: "weakref.WeakKeyDictionary[Any, Rewritten]" = weakref.WeakKeyDictionary()

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from torch import nn
+
 Place: TypeAlias = tuple[Any, str]  # an object and its attribute
 
 
@@ -38,3 +40,12 @@ def release(user: object) -> None:
                 del _replacements[place]
                 if getattr(*place) is known.after:  # or another library's value stays
                     setattr(*place, known.before)
+
+
+def unwrapped(function: Any) -> Any:
+    """The model's own function, beneath our dispatcher."""
+    if isinstance(function, nn.Module):
+        return function.forward
+    # `functools.wraps` would copy this attribute to another's wrapper.
+    dispatcher, original = getattr(function, "_rope_triton_wraps", (None, None))
+    return original if dispatcher is function else function

@@ -42,12 +42,15 @@ class PatchReport:
     layers: int = 0
 
     def __post_init__(self) -> None:
-        self._key, self._is_checked = "", False
-        self.__setstate__({})
+        self._key, self._is_checked = uuid.uuid4().hex, False
+        _reports[self._key] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _key=uuid.uuid4().hex)
-        _reports[self._key] = self
+        self.clear()
+        vars(self).update(state, _key=self._key)
+
+    def clear(self) -> None:
+        PatchReport.__init__(self)
 
     @property
     def kernel_calls(self) -> int:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from rope_triton._core.validators import ACTIVATIONS, FLOATS, MAX_HEAD_DIM
@@ -11,6 +11,7 @@ from rope_triton.patching import foreign
 from rope_triton.patching.function_probe import Proof
 from rope_triton.patching.launching import reaches_kernel
 from rope_triton.patching.pending import Joined, Pending, StandIn, finish
+from rope_triton.patching.replacements import unwrapped
 from rope_triton.patching.report import EXACT, NO_KERNEL, TABLES, UNPROVEN_SHAPES
 from rope_triton.patching.tag import ATTRIBUTE, Tag
 from rope_triton.patching.turn import Recipe, Turn
@@ -42,18 +43,13 @@ def is_proven(function: Any, proof: Proof) -> bool:
     )
 
 
-def unwrapped(function: Any) -> Any:
-    if isinstance(function, nn.Module):
-        return function.forward
-    # `functools.wraps` would copy this attribute to another's wrapper.
-    dispatcher, original = getattr(function, "_rope_triton_wraps", (None, None))
-    return original if dispatcher is function else function
-
-
 def match(
     proof: Proof, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, Any, Turn | None, str]:
     """q; k or None; their turn, unless the kernel cannot take the call; and its outcome."""
+    for module, name, helper in proof.helpers:
+        if (found := getattr(module, name, None)) is not helper and unwrapped(found) is not helper:
+            return None, None, None, "something has replaced a function that it calls"
     _, rotated, places, _, _, variant = proof.signature
     if kwargs or len(args) != rotated + len(places):
         args, variant = proof.signature.bind(args, kwargs)

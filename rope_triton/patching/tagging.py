@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from rope_triton._core.torch_private import is_first_forward_hook
 from rope_triton.patching import dispatcher, foreign, frequencies
 from rope_triton.patching.discovery import Site
 from rope_triton.patching.function_probe import Proof
@@ -44,6 +45,9 @@ class Tagger:
         if known is None or not (
             isinstance(positions, Tensor) and foreign.keeps_its_forward(module)
         ):
+            return output
+        # A compiled graph reads the tables, whatever has made them.
+        if not (is_compiling() or (_is_proven(module) and is_first_forward_hook(module, self))):
             return output
         tables: tuple[Tensor, ...] = (output,) if known.form == "complex" else output
         tables = tables[::-1] if known.sin_first else tables
@@ -101,27 +105,32 @@ def _exact_angles(
 
 def mark(module: nn.Module) -> None:
     if not hasattr(module, "_unmarked"):
-        module.__class__ = _marked(type(module))  # type: ignore[arg-type]
+        module.__class__ = _marked(type(module), type(module).forward)  # type: ignore[arg-type]
 
 
 def unmark(module: nn.Module) -> None:
     module.__class__ = vars(type(module)).get("_unmarked", type(module))
 
 
+def _is_proven(module: nn.Module) -> bool:
+    """Whether its class still has the `forward` that was probed."""
+    return type(module).forward is getattr(type(module), "_proven", None)
+
+
 @functools.cache
-def _marked(cls: type[nn.Module]) -> type[nn.Module]:
-    """A subclass that keeps the frequencies through casts.
+def _marked(cls: type[nn.Module], proven: Any) -> type[nn.Module]:
+    """A subclass that keeps the frequencies through casts, and knows the proven `forward`.
 
     It has another use: `torch.compile` guards on a module's type but not on its lack of hooks.
     Without it, a patched model would reuse the graph of an unpatched twin.
     """
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_marked, (cls,), self.__getstate__()
+        return _new_marked, (cls, _is_proven(self)), self.__getstate__()
 
     members = {"__module__": cls.__module__, "__reduce_ex__": reduce, "_unmarked": cls}
-    return type(cls.__name__, (frequencies.KeepsFrequencies, cls), members)
+    return type(cls.__name__, (frequencies.KeepsFrequencies, cls), members | {"_proven": proven})
 
 
-def _new_marked(cls: Any) -> nn.Module:
-    return object.__new__(_marked(cls))
+def _new_marked(cls: Any, is_proven: bool = True) -> nn.Module:
+    return object.__new__(_marked(cls, cls.forward if is_proven else None))

@@ -16,8 +16,9 @@ from rope_triton.patching.function_probe import Proof
 from rope_triton.patching.launching import Work
 from rope_triton.patching.norming import defer_norm
 from rope_triton.patching.pending import Joined, StandIn, finish, join
+from rope_triton.patching.replacements import unwrapped
 from rope_triton.patching.report import COMPILER_WINS, NORMS, ROTATIONS, PatchReport
-from rope_triton.patching.rotating import defer_rotation, unwrapped
+from rope_triton.patching.rotating import defer_rotation
 
 
 def kernel_wins(work: Any) -> bool:
