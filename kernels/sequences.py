@@ -27,8 +27,8 @@ def survey_sequences(batch: Batch) -> Sequences:
         begin = tl.load(batch.cu_seqlens.base).to(tl.int64)
         last = tl.load(element(batch.cu_seqlens, batch.sequences)).to(tl.int64)
         number = batch.sequences
-        if (last <= begin) & (begin <= 0):
-            number = count_before_padding(batch, last)
+        if (last <= begin) & (last <= 0):
+            number = count_before_padding(batch, begin, last)
         end = tl.load(element(batch.cu_seqlens, number)).to(tl.int64)
 
         falls = find_falls(batch, 0, number, end, last)
@@ -44,7 +44,7 @@ def survey_sequences(batch: Batch) -> Sequences:
 
 
 @triton.jit
-def count_before_padding(batch: Batch, padding: tl.tensor) -> tl.tensor:
+def count_before_padding(batch: Batch, begin: tl.tensor, padding: tl.tensor) -> tl.tensor:
     """A buffer of fixed size may end in zeros. Bisect for the last boundary above them."""
     index = tl.arange(0, WINDOW)
     inside = index < batch.sequences
@@ -54,7 +54,7 @@ def count_before_padding(batch: Batch, padding: tl.tensor) -> tl.tensor:
         middle = low + (high - low) // 2
         is_above = tl.load(element(batch.cu_seqlens, middle)) > padding
         low, high = tl.where(is_above, middle, low), tl.where(is_above, high, middle)
-    return tl.where(low >= 0, low, batch.sequences)
+    return tl.where(low >= (begin > 0), low, batch.sequences)  # [8, 0] falls; [0, -1] is empty
 
 
 @triton.jit

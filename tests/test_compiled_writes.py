@@ -220,3 +220,48 @@ def test_the_users_own_absolute_offsets_keep_their_meaning():
         return q.as_strided((8,), (1,), 4 * 48) * 1
 
     check_views(step, torch.compile(step, backend="aot_eager"), [1])
+
+
+def test_a_symbolic_offset_counts_once():
+    def step(q, k, *_):
+        rt.apply_rope_(q[1:], k[1:, 1:], FREQS, layout="thd", offset=1)
+
+    check_views(step, torch.compile(step, dynamic=True, backend="aot_eager"), (1, 2, 0))
+
+
+@pytest.mark.parametrize("copy", [lambda x: x * 1.0, torch.clone], ids=["times_one", "clone"])
+def test_a_returned_copy_of_a_written_input_is_a_copy(copy):
+    def step(q):
+        return copy(rt.apply_rope_(q, None, FREQS, layout="thd", offset=1)[0])
+
+    want = step((q := randn(4, 2, 8)).clone())
+    got = torch.compile(step, fullgraph=True)(q)
+    assert_same_bits(q, want)
+    q.zero_()
+    assert_same_bits(got, want)
+
+
+def test_a_parameter_that_comes_to_overlap_a_written_input_sees_the_write():
+    def step(q, whole):
+        rt.apply_rope_(q, None, FREQS, layout="thd", offset=1)
+        return whole * 1
+
+    compiled = torch.compile(step, backend="aot_eager")
+    got, want = ([x[:4], torch.nn.Parameter(x, False)] for x in (buffers()[0], buffers()[0]))
+    compiled(got[0].clone(), got[1])
+    with pytest.warns(UserWarning, match="runs uncompiled"):
+        torch.testing.assert_close(compiled(*got), step(*want))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_gradients_of_a_norm_on_written_inputs(is_frozen):
+    def step(q, k, weight):
+        q, k = rt.apply_rope_(q, k, FREQS, layout="thd", norm=rt.QKNorm(weight, weight))
+        return (q * k).sum()
+
+    x, weight = randn(4, 2, 8, grad=not is_frozen), randn(8, grad=True)
+    got, want = (
+        torch.autograd.grad(run(x * 1, x.cos(), weight), [weight, x][: 2 - is_frozen])
+        for run in (torch.compile(step, fullgraph=True), step)
+    )
+    torch.testing.assert_close(got, want)

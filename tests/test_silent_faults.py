@@ -97,6 +97,24 @@ def test_padding_after_the_boundaries_is_ignored(padding, backend):
     assert_rounded(got, torch.cat((rotate(q[:8], angles(positions, FREQS)), q[8:])))
 
 
+@pytest.mark.parametrize(
+    ("bounds", "rows"), [([2, 4, 8, 0], [0, 1, 0, 1, 2, 3]), ([0, -1], []), ([0, 0], [])]
+)
+def test_padding_after_a_late_start_or_no_sequence(bounds, rows, backend):
+    q = randn(9, 2, 8)
+    want, inside = q.double(), slice(bounds[0], bounds[0] + len(rows))
+    want[inside] = rotate(q[inside], angles(tensor(rows), FREQS))
+    assert_rounded(rt.apply_rope(q, None, FREQS, layout="thd", cu_seqlens=tensor(bounds))[0], want)
+
+
+def test_a_packed_calls_output_may_not_cover_v():
+    qkv, q_out = randn(5, 6, 8), randn(5, 2, 8)
+    before = qkv.clone()
+    with pytest.raises(ValueError, match=r"out.* v"):
+        rt.apply_rope_qkv(qkv, FREQS, layout="thd", num_kv_heads=2, out=(q_out, qkv[:, 4:]))
+    assert torch.equal(qkv, before)
+
+
 @pytest.mark.parametrize("freqs", [FREQS, None], ids=["turning", "norm_alone"])
 @pytest.mark.parametrize(
     "bounds",

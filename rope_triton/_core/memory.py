@@ -37,8 +37,10 @@ def is_empty(x: Any) -> bool:
     return peek(x.numel()) == 0 and bool(x.numel() == 0)
 
 
-def check_writes(call: Call) -> None:
-    operands = {field: x for field, x in call.operands().items() if not is_empty(x)}
+def check_writes(call: Call, v: Any = None) -> None:
+    """`v` is that of a packed qkv, which the call returns without reading it."""
+    given = call.operands() | ({} if v is None else {"v": v})
+    operands = {field: x for field, x in given.items() if not is_empty(x)}
     written = [field for field in call.written() if field in operands]
     for field in written:
         if not overlap.has_own_elements(x := operands[field]):

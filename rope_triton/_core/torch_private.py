@@ -246,3 +246,8 @@ def graph_being_traced() -> Any:
 def backend_fake_mode() -> Any:
     """In which a backend may be given examples that are fake already."""
     return _require("torch._guards:TracingContext.get")().fake_mode
+
+
+def keeping_no_ops() -> Any:
+    """Inductor would return a written input itself for `x * 1`, and may then write to a copy."""
+    return _require("torch._inductor.config:patch")(joint_graph_constant_folding=False)

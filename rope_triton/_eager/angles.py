@@ -104,7 +104,8 @@ def _is_small(call: Call, length: int, terms: tuple[Tensor | None, ...], may_rea
 def _boundaries(bounds: Tensor) -> tuple[Tensor, Tensor]:
     """`cu_seqlens` with any padding at its end made empty sequences, and whether they rise."""
     is_padding = (bounds == bounds[-1]).flip(0).cumprod(0).flip(0).bool()
-    is_padding = is_padding & (bounds[-1] <= bounds[0]) & (bounds[0] <= 0)
+    has_start = (~is_padding).sum() > (bounds[0] > 0)  # [8, 0] falls; [0, -1] is empty
+    is_padding = is_padding & (bounds[-1] <= bounds[0].clamp(max=0)) & has_start
     bounds = torch.where(is_padding, bounds.max(), bounds)
     return bounds, (bounds.diff() >= 0).all()
 

@@ -24,7 +24,7 @@ def run(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Any:
     if write_rules.is_differentiable(call):
         return write_rules.overwrite(call, heads.rotated)
     if has_memory:
-        memory.check_writes(call)
+        memory.check_writes(call, v)
     with torch.no_grad():
         backend.execute(call)
     return results.with_results(call, v)[1]

@@ -75,7 +75,7 @@ def _make(tensors: Tensors, options: tuple[Any, ...], offset: int) -> Plan:
         if x is not None and x.ndim == len(call.layout):
             int(layouts.sizes(x, call.layout)[2])
     checks.check_shapes(call)
-    memory.check_writes(call)
+    memory.check_writes(call, v)
     call, returned = results.with_results(call, v)
 
     ending = code_of(returned)

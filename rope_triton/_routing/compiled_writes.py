@@ -49,9 +49,8 @@ class _Backend:
 
     def __call__(self, module: torch.fx.GraphModule, examples: list[Any]) -> Any:
         byte_views.write_bytes_instead(module)
-        traced = [
-            node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")
-        ]
+        places = module.graph.find_nodes(op="placeholder")
+        traced = [node.meta.get("example_value") for node in places]
         tensors = [
             i
             for i, x in enumerate(examples)
@@ -62,8 +61,11 @@ class _Backend:
         ]
         if not written:
             return self._compile(module, examples)
-        # Weights would only make each run's check slow.
-        watched = [i for i in tensors if i in written or type(examples[i]) is Tensor]
+        # A module's weights would only make each run's check slow, unless they overlap already.
+        watched = sorted(
+            {i for i in tensors if i in written or "_parameters_" not in places[i].name}
+            | {i for group in _sharing(examples, tensors) if {*group} & {*written} for i in group}
+        )
         apart, compiled, with_autograd = set(written), None, self.with_autograd
         groups = _sharing(examples, watched)
         if not any(_is_entangled(examples, group) for group in groups if apart & {*group}):
@@ -76,15 +78,17 @@ class _Backend:
                 if examples[i].storage_offset() and not modes.needs_grad([examples[i]])
             }
             alone = parted | {i for i in moved if not _is_addressed(module, traced[i])}
-            compiled = self._compile(
-                module, [_alone(traced[i]) if i in alone else x for i, x in enumerate(examples)]
-            )
+            given = [_alone(traced[i]) if i in alone else x for i, x in enumerate(examples)]
+            with torch_private.keeping_no_ops():
+                compiled = self._compile(module, given)
+
+        new = _new_outputs(module, [traced[i] for i in written])
 
         def run(*inputs: Any) -> Any:
             _check_autograd([inputs[i] for i in written], with_autograd)
             groups = (group for group in _sharing(inputs, watched) if not apart.isdisjoint(group))
             if compiled is not None and not any(_is_entangled(inputs, group) for group in groups):
-                return compiled(*inputs)
+                return _unshared(compiled(*inputs), new, [inputs[i] for i in written])
             warnings.warn(
                 "a compiled function rotates an input in place that overlaps another input, or "
                 "shares its memory and needs a gradient, so it runs uncompiled. Pass their "
@@ -94,6 +98,30 @@ class _Backend:
             return module(*inputs)
 
         return run
+
+
+def _new_outputs(module: torch.fx.GraphModule, written: list[Tensor]) -> list[int]:
+    """The places of the results that share no memory with a written input."""
+    storages = {x.untyped_storage() for x in written}
+    values = (
+        getattr(node, "meta", {}).get("example_value")
+        for node in module.graph.output_node().args[0]  # type: ignore[union-attr]
+    )
+    return [
+        i
+        for i, x in enumerate(values)
+        if isinstance(x, Tensor) and x.layout == torch.strided
+        if x.untyped_storage() not in storages
+    ]
+
+
+def _unshared(results: Any, new: list[int], written: list[Tensor]) -> Any:
+    """Inductor may return a written input itself in place of its copy."""
+    storages, results = {x.untyped_storage() for x in written}, list(results)
+    for i in new:
+        if results[i].untyped_storage() in storages:
+            results[i] = results[i].clone()
+    return results
 
 
 def _alone(traced: Tensor) -> Tensor:

@@ -44,6 +44,19 @@ def _rotate_anew(call: Call) -> Tensors:
     return rotate(tensors, library.encode(tensors, options), offset)
 
 
+def _rotate_a_copy(call: Call) -> Tensors:
+    """Inductor would drop a `clone`, and save the very input that its graph then overwrites."""
+    copy = Call(q=call.q, k=call.k, layout=call.layout, rotary_start=(0, 0))
+    q, k = _rotate_anew(copy)
+    return _rotate_anew(call.replace(q=q, k=k))
+
+
+def _may_be_input(written: list[Tensor]) -> bool:
+    """Of a traced graph. The compiler clones those that need gradients before it traces."""
+    makers = (torch_private.base_of(x).grad_fn for x in written)
+    return any(node is None or node.name().startswith("Clone") for node in makers)
+
+
 def _launch(inputs: list[Tensor], text: str, offset: int) -> list[Tensor]:
     found = plans.run(*library.decode(inputs, text, offset))
     return [found[0]] if found[1] is None else list(found)
@@ -81,7 +94,8 @@ def _write_through_bases(
     is_traced = compiled_writes.note_writes(written)
     write_rules.check_write(call, is_traced)
     if modes.needs_grad([*written, *inputs]):
-        write_rules.overwrite(call, _rotate_anew)
+        saves_input = is_traced and write_rules.needs_activations(call) and _may_be_input(written)
+        write_rules.overwrite(call, _rotate_a_copy if saves_input else _rotate_anew)
         return
     bases: list[Tensor] = []
     windows: list[int] = []
@@ -89,11 +103,25 @@ def _write_through_bases(
         base = torch_private.traced_base(x) if is_traced else x
         index = next((i for i, known in enumerate(bases) if known is base), len(bases))
         bases[index : index + 1] = [base]
-        window = Window.of(x, base) if base is not x else None
         windows += (
-            [index, -1] if window is None else [index, x.ndim, window.start, *x.shape, *x.stride()]
+            [index, -1] if base is x else [index, x.ndim, _start(x, base), *x.shape, *x.stride()]
         )
     _write_windows(bases, inputs, text, offset, windows)
+
+
+def _start(view: Tensor, base: Tensor) -> Any:
+    """Elements from the base's start.
+
+    A graph may read a symbolic offset from the real view as it runs, and yet take the base's for
+    the constant that it traced. Moved on by the same symbol, both are read in the same way.
+    """
+    start, step = Window.of(view, base).start, view.storage_offset()
+    if type(start) is int:
+        return start
+    own, bases = (
+        x.as_strided((0, step + 1), (1, 1)).select(1, step).storage_offset() for x in (view, base)
+    )
+    return own - bases
 
 
 def _launch_on_windows(
