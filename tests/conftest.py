@@ -1,6 +1,7 @@
 """The same tests run on the GPU where there is one, and in Triton's interpreter elsewhere."""
 
 import collections
+import gc
 import os
 import tempfile
 
@@ -12,6 +13,7 @@ if not torch.cuda.is_available():
 torch.backends.cudnn.allow_tf32 = False  # vision towers are compared in fp32
 TILE_CACHE = tempfile.TemporaryDirectory()
 os.environ["ROPE_TRITON_CACHE_DIR"] = TILE_CACHE.name
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # skips its trial builds
 os.environ["ROPE_TRITON_AUTOTUNE"] = "0"  # the tuner's own tests turn it on
 
 from hypothesis import settings
@@ -68,6 +70,10 @@ def pytest_collection_modifyitems(items):
             if seen[item.function] % mark.args[0]:
                 item.add_marker("slow")
             seen[item.function] += 1
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all of torch and transformers
 
 
 def pytest_runtest_setup(item):
