@@ -12,8 +12,8 @@ demo: $(call needs,interpreter)
 
 # Triton either interprets or compiles for the life of a process, so the launcher has its own run.
 test: $(call needs,test)
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --ignore tests/test_launcher.py $(ARGS)
-	TRITON_INTERPRET=0 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 tests/test_launcher.py
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal --ignore tests/test_launcher.py $(ARGS)
+	TRITON_INTERPRET=0 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal tests/test_launcher.py
 
 lint: $(call needs,test) $(call needs,lint)
 	$(PYTHON) -m ruff check .

@@ -76,6 +76,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection walks all of torch and transformers
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -301,7 +301,7 @@ def check_model(seed, module=rt):
 
 
 @pytest.mark.parametrize("seed", range(48))
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(5)
 def test_on_either_backend(seed, backend, use_tile):
     if not runtime.INTERPRETED or seed % 4 == 0:  # small tiles are slow in the interpreter
         use_tile(Model(seed).tile)

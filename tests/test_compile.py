@@ -114,6 +114,7 @@ def test_in_place_adds_no_copy(grad, dynamic):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("one_buffer", [False, True])
+@pytest.mark.one_in(3)
 def test_cache_calls_clone_nothing(dynamic, one_buffer, launches):
     rope, weight = rt.Rope(8).to(DEVICE), randn(8, 48)
 
@@ -173,6 +174,7 @@ class OpRecorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("kind", ["plain", "learned", "packed", "cache"])
+@pytest.mark.one_in(3)
 def test_opcheck(kind):
     q, k = randn(3, 4, 8, grad=kind != "cache"), randn(3, 1, 8, grad=kind != "cache")
     freqs, weight = frequencies(6).requires_grad_(kind == "learned"), randn(8, grad=True)

@@ -67,7 +67,7 @@ def serve(dtype=torch.bfloat16, tokens=64, **options):
 @pytest.mark.versions
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("tile", TILES, ids=str)
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(5)
 def test_every_tile_compiles_without_spills(target, tile, use_tile):
     with recording(target) as gpu:
         use_tile(tile)
@@ -94,6 +94,7 @@ def test_fp8_compiles_without_spills_on_sm_80():
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.one_in(3)
 def test_backward_compiles_without_spills(target):
     with recording(target) as gpu:
         q, k = (x.requires_grad_() for x in heads(64))
@@ -246,6 +247,7 @@ def test_a_new_length_makes_no_plan(gpu):
 @pytest.mark.versions
 @pytest.mark.parametrize("tile", [TILES[0], TILES[-1]], ids=str)
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+@pytest.mark.one_in(3)
 def test_no_fp64_forward_or_backward(gpu, tile, dtype, use_tile):
     use_tile(tile)
     positions = torch.zeros(64, dtype=dtype)

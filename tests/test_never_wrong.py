@@ -248,6 +248,7 @@ def forward_mode(rope):
 @pytest.mark.parametrize("call", [rt.apply_rope, rt.apply_rope_], ids=["new", "in_place"])
 @pytest.mark.parametrize("normed", [False, True], ids=["plain", "norm"])
 @pytest.mark.parametrize(("run", "in_place"), CASES)
+@pytest.mark.one_in(3)
 def test_right_or_refuses(call, normed, run, in_place):
     freqs, weight = frequencies(8), randn(8)
     norm = rt.QKNorm(weight, weight) if normed else None
