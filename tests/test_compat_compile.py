@@ -6,8 +6,6 @@ import torch
 from rope_triton.compat import diffusers, flash_attn, flashinfer, hf, llama, sglang, vllm
 from tests.oracle import DEVICE, assert_same_bits, randint, randn, tensor
 
-pytestmark = pytest.mark.versions
-
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
@@ -94,6 +92,7 @@ BLOCKS = 4099
         pytest.param(True, "auto", torch.inference_mode, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.versions
 def test_inductor_copies_no_cache(dynamic, kind, mode, launches):
     dtype = torch.uint8 if kind == "fp8" else torch.float32
     ours, theirs = (

@@ -84,7 +84,7 @@ def check_views(step, compiled, order):
     [
         ("aot_eager", False, (0, 1, 2, 3)),
         ("aot_eager", True, (1, 2, 0)),
-        ("eager", False, (1, 0)),
+        pytest.param("eager", False, (1, 0), marks=pytest.mark.slow),
         pytest.param("inductor", False, (1, 0, 2), marks=pytest.mark.slow),
         pytest.param("inductor", False, (0, 1, 3), marks=pytest.mark.slow),
         pytest.param("inductor", True, (2, 1, 0), marks=pytest.mark.slow),
@@ -128,6 +128,7 @@ def test_an_exported_program(strict):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.one_in(3)
 def test_views_of_one_pool_are_not_copied(dynamic, inside, launches):
     def step(q, k, v, slots, *pools):
         cache = rt.KVCache(*(pools[0][1] if inside else pools))

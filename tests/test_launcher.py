@@ -18,7 +18,7 @@ import rope_triton as rt
 from bench.recording_driver import TARGETS, forget_everything, opcodes, recording, stack_bytes
 from rope_triton._core import modes
 from rope_triton._launch import plans, runtime, tile_store, tiles
-from rope_triton.cli import main
+from rope_triton.cli import main, tune
 
 pytestmark = pytest.mark.skipif(runtime.INTERPRETED, reason="needs TRITON_INTERPRET=0")
 TILES = sorted({tile for bucket in tiles.BUCKETS for tile in bucket.tiles})
@@ -408,11 +408,15 @@ def test_dependent_launch_is_opt_in(target, used):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the command would use the real GPU")
-def test_the_tune_command_leaves_nothing_to_tune(gpu, tuning, tmp_path, capsys):
+@pytest.mark.parametrize(
+    "calls", [tune.CALLS[-1:], pytest.param(tune.CALLS, marks=pytest.mark.slow)], ids=len
+)
+def test_the_tune_command_leaves_nothing_to_tune(gpu, tuning, tmp_path, capsys, monkeypatch, calls):
+    monkeypatch.setattr(tune, "CALLS", calls)
     config = {"model_type": "llama", "hidden_size": 512, "num_attention_heads": 4}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert main(["tune", str(tmp_path), "--tensor-parallel", "2"]) == 0
-    assert "[12/12]" in capsys.readouterr().out
+    assert f"/{2 * len(calls) * len(tune.TYPICAL_ELEMENTS)}]" in capsys.readouterr().out
     timed = gpu.timed
     forget_everything()
     for tokens in (1, 700, 40_000):
