@@ -7,7 +7,7 @@ import functools
 import importlib.util
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ from bench.cases import CACHE_JOBS, INTERPRETED, MAIN, PLAIN_SHAPES
 from bench.inputs import EPS, START, Forward, Inputs, head_major, token_major
 
 OURS = "rope_triton"
-Builder: TypeAlias = Callable[[Inputs], Forward | None]
+type Builder = Callable[[Inputs], Forward | None]
 
 
 def ours(x: Inputs, library: ModuleType = rt, **options: Any) -> Forward:

@@ -5,7 +5,7 @@ import math
 import os
 import timeit
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import pytest
 import pytest_benchmark
@@ -13,13 +13,12 @@ import pytest_benchmark
 from bench.rows import WARMING
 from bench.timing import Call, synchronize
 
-Key = TypeVar("Key")
 TURN_SECONDS = 0.004
 # Few enough that a GPU's queue takes them all, so that the host never waits.
 MOST_REPEATS = 100
 
 
-def best_times(
+def best_times[Key](
     calls: Mapping[Key, Call],
     rounds: int,
     most_repeats: int = MOST_REPEATS,

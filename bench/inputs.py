@@ -1,7 +1,7 @@
 """The tensors of a case."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ BLOCK_SIZE, FP8_SCALE = 16, 0.5
 
 # A forward pass that returns q and k as `[1, H, T, D]`, and v too from a packed leaf.
 # With a cache, only its q counts.
-Forward: TypeAlias = Callable[[], Sequence[Any]]
+type Forward = Callable[[], Sequence[Any]]
 
 
 class Inputs:

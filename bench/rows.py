@@ -4,9 +4,9 @@ import itertools
 import os
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
-Row: TypeAlias = dict[str, Any]
+type Row = dict[str, Any]
 
 # A process that only fills the compile caches, beside others that do the same.
 WARMING = os.environ.get("BENCH_WARMING") == "1"

@@ -5,13 +5,13 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from bench.cases import ON_GPU
 
-Call: TypeAlias = Callable[[], Any]
+type Call = Callable[[], Any]
 RESOLUTION = 0.05  # of a difference between two graphs
 
 

@@ -7,11 +7,11 @@ Triton 3.6 cannot compare a tuple that holds a None with None. So a tuple that m
 has False for what it lacks, and a flag that says so.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 # Each field is a placeholder on the host and a Triton value on the device.
-Value: TypeAlias = Any
-Constant: TypeAlias = Any
+type Value = Any
+type Constant = Any
 
 
 class Strided(NamedTuple):

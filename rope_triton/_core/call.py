@@ -9,7 +9,7 @@ cost a fraction of a named record. So the fields that most calls leave out come 
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from rope_triton._core import layouts
 from rope_triton._core.validators import (
@@ -23,8 +23,8 @@ from rope_triton._core.validators import (
 )
 from rope_triton.arguments import Pairing
 
-Tensors: TypeAlias = tuple[Any, ...]
-Packed: TypeAlias = tuple[Tensors, tuple[Any, ...], int]  # operands, options and the offset
+type Tensors = tuple[Any, ...]
+type Packed = tuple[Tensors, tuple[Any, ...], int]  # operands, options and the offset
 
 # The jobs.
 NEW = "new"  # into new tensors

@@ -9,11 +9,11 @@ import functools
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from rope_triton._core.symbols import apply, named, peek
 
-Term: TypeAlias = tuple[int, int, int]  # a stride, and the least and greatest multiple of it
+type Term = tuple[int, int, int]  # a stride, and the least and greatest multiple of it
 SEARCH_LIMIT = 100_000  # past this many steps, the views count as overlapping
 
 

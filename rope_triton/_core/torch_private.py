@@ -8,7 +8,7 @@ import functools
 import importlib
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,8 +16,6 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from rope_triton._core.validators import is_strided
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _find(path: str) -> Any:
@@ -155,7 +153,7 @@ def environment_reader(name: str) -> Callable[[], Any]:
     return functools.partial(os.environ._data.get, os.environ.encodekey(name))
 
 
-def constant_result(function: Function) -> Function:
+def constant_result[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second it takes to import dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -5,10 +5,10 @@ Any other leaf of an argument is a compile-time constant.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 # Takes the token count, and a value for each of `variables`.
-Launcher: TypeAlias = Callable[[int, tuple[Any, ...]], None]
+type Launcher = Callable[[int, tuple[Any, ...]], None]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -194,7 +194,7 @@ def _tool_options() -> dict[str, Any]:
 
 
 class _Source(ASTSource):  # type: ignore[misc]
-    """One thread at a time reads the source: `ast.parse` is not thread-safe in Python 3.11.7."""
+    """One thread at a time reads the source: `ast.parse` can race before Python 3.12.2."""
 
     def make_ir(self, *args: Any) -> Any:
         with _parsing:

@@ -1,7 +1,5 @@
 """FlashInfer's calls that rotate and quantise. Its scales multiply, where ours divide."""
 
-from typing import TypeAlias
-
 import torch
 from torch import Tensor
 
@@ -11,7 +9,7 @@ from rope_triton.compat._common import pairing, shape_of, split_cache
 from rope_triton.compat._constants import counting
 from rope_triton.functions import apply_rope_and_cache_
 
-Quantized: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]
+type Quantized = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def rope_quantize_fp8(

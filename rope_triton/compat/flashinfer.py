@@ -1,7 +1,7 @@
 """`flashinfer.rope`. q and k are `[T, H, D]` unless a function says otherwise."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from rope_triton.compat._flashinfer_fp8 import rope_quantize_fp8 as rope_quantiz
 from rope_triton.module import Rope
 from rope_triton.scaling import Linear, Llama3
 
-Pair: TypeAlias = tuple[Tensor, Tensor]
+type Pair = tuple[Tensor, Tensor]
 
 
 def apply_rope(

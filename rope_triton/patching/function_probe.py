@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,7 +41,7 @@ _TURNS: tuple[tuple[Pairing, bool], ...] = (
 )
 
 # How many tensors turn, and their rank; how many tables there are, and theirs; and the variant.
-Case: TypeAlias = tuple[int, int, int, int, tuple[Any, ...]]
+type Case = tuple[int, int, int, int, tuple[Any, ...]]
 
 
 class Proof(NamedTuple):

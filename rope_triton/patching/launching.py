@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ WIDEST_HEAD = 256  # more channels than this in a tensor without heads are a who
 
 
 # A weight, a bias, how many channels it is over; and its eps, weight_offset, center and after.
-Norm: TypeAlias = tuple[Tensor | None, Tensor | None, int, tuple[float | None, float, bool, bool]]
+type Norm = tuple[Tensor | None, Tensor | None, int, tuple[float | None, float, bool, bool]]
 
 _backend_setting = environment_reader("ROPE_TRITON_BACKEND")
 _kernel_devices: dict[tuple[Any, torch.device], bool] = {}

@@ -3,11 +3,11 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import nn
 
-Place: TypeAlias = tuple[Any, str]  # an object and its attribute
+type Place = tuple[Any, str]  # an object and its attribute
 
 
 @dataclass
