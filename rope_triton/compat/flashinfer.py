@@ -14,7 +14,7 @@ from rope_triton.compat._flashinfer_fp8 import rope_quantize_fp8 as rope_quantiz
 from rope_triton.module import Rope
 from rope_triton.scaling import Linear, Llama3
 
-type Pair = tuple[Tensor, Tensor]
+type _Pair = tuple[Tensor, Tensor]
 
 
 def apply_rope(
@@ -26,7 +26,7 @@ def apply_rope(
     interleave: bool = False,
     rope_scale: float = 1,
     rope_theta: float = 1e4,
-) -> Pair:
+) -> _Pair:
     recipe = rotary_dim, rope_theta, rope_scale
     return _rotate(functions.apply_rope, q, k, recipe, interleave, None, indptr, offsets)
 
@@ -53,7 +53,7 @@ def apply_rope_pos_ids(
     interleave: bool = False,
     rope_scale: float = 1,
     rope_theta: float = 1e4,
-) -> Pair:
+) -> _Pair:
     recipe = rotary_dim, rope_theta, rope_scale
     return _rotate(functions.apply_rope, q, k, recipe, interleave, pos_ids)
 
@@ -83,7 +83,7 @@ def apply_llama31_rope(
     low_freq_factor: float = 1,
     high_freq_factor: float = 4,
     old_context_len: int = 8192,
-) -> Pair:
+) -> _Pair:
     recipe = rotary_dim, rope_theta, rope_scale, old_context_len, low_freq_factor, high_freq_factor
     return _rotate(functions.apply_rope, q, k, recipe, interleave, None, indptr, offsets)
 
@@ -116,7 +116,7 @@ def apply_llama31_rope_pos_ids(
     low_freq_factor: float = 1,
     high_freq_factor: float = 4,
     old_context_len: int = 8192,
-) -> Pair:
+) -> _Pair:
     recipe = rotary_dim, rope_theta, rope_scale, old_context_len, low_freq_factor, high_freq_factor
     return _rotate(functions.apply_rope, q, k, recipe, interleave, pos_ids)
 
@@ -144,7 +144,7 @@ def apply_rope_with_cos_sin_cache(
     head_size: int,
     cos_sin_cache: Tensor,
     is_neox: bool = True,
-) -> Pair:
+) -> _Pair:
     """query and key are `[T, H * D]`; the cache is `[P, R]`, cosines then sines."""
     q, k = _look_up(functions.apply_rope, positions, query, key, head_size, cos_sin_cache, is_neox)
     return q.view_as(query), k.view_as(key)
@@ -169,7 +169,7 @@ def _look_up(
     head_size: int,
     cos_sin_cache: Tensor,
     is_neox: bool,
-) -> Pair:
+) -> _Pair:
     q, k = with_heads(query, "query", head_size), with_heads(key, "key", head_size)
     tables = split_cache(cos_sin_cache)
     if positions is None:  # which our calls would count from 0
@@ -188,7 +188,7 @@ def _rotate(
     pos_ids: Tensor | None,
     indptr: Tensor | None = None,
     offsets: Tensor | int = 0,
-) -> Pair:
+) -> _Pair:
     if pos_ids is None and indptr is None:
         raise TypeError("pos_ids or indptr must be a tensor, got None")
     head_dim = int(shape_of(q, "q", 3)[-1])
