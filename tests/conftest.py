@@ -1,7 +1,6 @@
 """The same tests run on the GPU where there is one, and in Triton's interpreter elsewhere."""
 
 import collections
-import gc
 import os
 import tempfile
 
@@ -70,14 +69,6 @@ def pytest_collection_modifyitems(items):
             if seen[item.function] % mark.args[0]:
                 item.add_marker("slow")
             seen[item.function] += 1
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or each collection walks all of torch and transformers
-
-
-def pytest_unconfigure():
-    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):
