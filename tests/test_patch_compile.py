@@ -126,6 +126,17 @@ def test_inductor_makes_no_more_passes_of_a_patched_layer(model, training):
     assert 2 <= moved["patched"] <= moved["unpatched"]
 
 
+@pytest.mark.versions
+def test_a_rotation_defined_inside_its_layer_compiles(launches):
+    pytest.importorskip("diffusers")
+    with layer_cases.layer("Wan", "patched", 2, torch.float32, DEVICE) as layer:
+        want = layer()
+        launches.clear()
+        layer.attention.compile(fullgraph=True, backend="eager")
+        torch.testing.assert_close(layer(), want)
+    assert len(launches) == 1
+
+
 def test_patching_a_compiled_diffusers_block_compiles_it_anew(launches):
     pytest.importorskip("diffusers")
     with layer_cases.layer("FLUX", "unpatched", 2, torch.float32, DEVICE) as layer:

@@ -64,7 +64,9 @@ class TracedPrep:
             self.report.count(ROTATIONS, outcome)
             return unwrapped(function)(*self.finish(*args), **kwargs)
         calls, own = self._note(ROTATIONS, outcome, args), None
-        if _has_own(args) and not foreign.is_ligers(function):
+        # A local function is the model's own, and torch 2.11 cannot trace its `__module__`.
+        is_own = self.proofs[key].function is None or not foreign.is_ligers(function)
+        if is_own and _has_own(args):
             own = unwrapped(function)(*_own(args), **kwargs)
         if isinstance(ours, tuple):
             q, k = (None, None) if own is None else own
