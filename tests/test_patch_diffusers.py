@@ -47,6 +47,22 @@ def test_the_same_results_from_the_kernel(name, changes, launches):
     assert (outcome.launches, outcome.fused) == (launches, outcome.norms)
 
 
+def test_a_token_wider_than_any_head_compiles_with_dynamic_shapes(launches):
+    sizes = {"num_attention_heads": 36, "attention_head_dim": 64, "cross_attention_dim": 2304}
+    attention = (
+        tiny_diffusers.build("LTXVideoTransformer3DModel", **sizes).transformer_blocks[0].attn1
+    )
+    x, angles = torch.randn(2, 1, 3, 2304, device=attention.to_q.weight.device)
+    angles = angles[..., ::2].repeat_interleave(2, -1)
+    inputs = {"hidden_states": x, "image_rotary_emb": (angles.cos(), angles.sin())}
+    with torch.no_grad():
+        want = attention(**inputs)
+        rt.patch(attention)
+        compiled = torch.compile(attention, fullgraph=True, dynamic=True, backend="eager")
+        assert_same(compiled(**inputs), want)
+    assert with_norm(launches) == [True]
+
+
 def test_inference_writes_both_streams_into_one_tensor(launches):
     model, plain, inputs = flux(num_single_layers=0)
     counts = []

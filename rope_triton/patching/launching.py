@@ -1,6 +1,5 @@
 """Run deferred norms and rotations, a q and its k in one launch."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,7 +43,7 @@ class Work:
 
 def split_channels(x: Tensor, size: int = 0) -> Tensor:
     """Take a token's channels as heads, by default of a size that suits the kernel."""
-    return torch.unflatten(x, -1, (-1, size or math.gcd(x.shape[-1], 128)))
+    return torch.unflatten(x, -1, (-1, size or _piece_size(x.shape[-1])))
 
 
 def launch_all(works: Sequence[Work], outs: Sequence[Tensor | None]) -> list[Tensor]:
@@ -148,4 +147,9 @@ def _head_size(channels: int, freqs: Any, pairing: str) -> int:
             return 0
     elif freqs is not None:
         return 0
-    return math.gcd(int(channels), 128) if channels > WIDEST_HEAD else 0
+    return _piece_size(channels) if channels > WIDEST_HEAD else 0
+
+
+def _piece_size(channels: int) -> int:
+    """Not `math.gcd`, which a compiler cannot trace with a symbolic size."""
+    return max([size for size in (1, 2, 4, 8, 16, 32, 64, 128) if channels % size == 0])
